@@ -11,6 +11,10 @@ from jax import Array, lax
 from jaxgrad._kernels import platforms
 from jaxgrad._kernels.magnitudes import all_finite
 
+# Up to this many entries, a second read comes from the cache. A branch would take longer to compile, and would
+# keep the update in memory for longer.
+_CACHED = 2**22
+
 
 class Intake(NamedTuple):
     """A leaf that is ready for its codec."""
@@ -33,11 +37,13 @@ def take_in(
     if gain is not None:
         x = jnp.where(gain == 0, 0, x * gain.astype(dtype))
     square = jnp.vdot(x, x)
-    # The norm settles it in one quick pass, unless huge values made it overflow.
-    finite = platforms.choose(
-        cpu=lambda: lax.cond(jnp.isfinite(square), lambda: jnp.isfinite(square), lambda: all_finite(x)),
-        accelerator=lambda: all_finite(x),
-    )
+    if x.size <= _CACHED:
+        finite = all_finite(x)
+    else:  # The norm settles it and saves a pass, unless huge values made it overflow.
+        finite = platforms.choose(
+            cpu=lambda: lax.cond(jnp.isfinite(square), lambda: jnp.isfinite(square), lambda: all_finite(x)),
+            accelerator=lambda: all_finite(x),
+        )
     if residual is None:
         return Intake(x, finite, square)
     residual = residual.astype(dtype)

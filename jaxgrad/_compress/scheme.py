@@ -26,6 +26,8 @@ class Scheme(Codec):
 
     # Whether the codec takes leaves as vectors. Leaves of one size, and not only of one shape, then share code.
     flat: bool = True
+    # Leaves of at most this many entries are compressed as one vector. The codec must keep no state.
+    pool: int = 0
 
     @property
     def codec(self) -> Codec:
@@ -57,7 +59,7 @@ class Scheme(Codec):
         return payload
 
     def unpack(self, packed: Any, leaf: Leaf) -> Any:
-        """Undoes `pack`."""
+        """Undoes `pack`, for payloads that may be stacked along leading axes."""
         return packed
 
     def encode(self, x: Array, state: Any, leaf: Leaf) -> tuple[Any, Any]:

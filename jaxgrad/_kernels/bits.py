@@ -1,6 +1,7 @@
 """Small unsigned integers packed into 32-bit words, and the positions of the set bits in such words."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,7 @@ def take(x: Array, indices: Array) -> Array:
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def _positions_in_turn(words: Array, capacity: int) -> Array:
+def _positions_in_turn(words: Array, capacity: int) -> tuple[Array, Array]:
     """Two loops without branches, each so small that XLA on CPU turns it into one tight kernel."""
     zero = vary_like(np.uint32(0), words)
 
@@ -82,21 +83,29 @@ def _positions_in_turn(words: Array, capacity: int) -> Array:
         lowest = lax.population_count(~word & (word - 1))
         return (home, word & (word - 1)), (home - 1) * WORD + lowest
 
-    _, marks = lax.fori_loop(0, words.size, mark, (zero, jnp.full(capacity + 1, zero)))
-    return lax.scan(emit, (zero, zero), marks[:capacity])[1].astype(jnp.int32)
+    count, marks = lax.fori_loop(0, words.size, mark, (zero, jnp.full(capacity + 1, zero)))
+    return lax.scan(emit, (zero, zero), marks[:capacity])[1], count
 
 
-def _positions_at_once(words: Array, capacity: int) -> Array:
+def _last_that(holds: Callable[[Array], Array], end: int, zeros: Array) -> Array:
+    """The last number below `end` for which `holds`, or 0. The steps are traced once, and run as one kernel."""
+    steps = np.uint32(1) << np.arange((end - 1).bit_length(), dtype=np.uint32)[::-1]
+
+    def one(found: Array, step: Array) -> tuple[Array, None]:
+        return lax.select(holds(found + step), found + step, found), None
+
+    return lax.scan(one, zeros, jnp.asarray(steps), unroll=True)[0] if steps.size else zeros
+
+
+def _positions_at_once(words: Array, capacity: int) -> tuple[Array, Array]:
     """Every slot finds its word, and then its bit, by binary search."""
     slots = jnp.arange(capacity, dtype=jnp.uint32)
     ends = jnp.cumsum(lax.population_count(words), dtype=jnp.uint32)
-    home = jnp.searchsorted(ends, slots, side="right", method="scan_unrolled").astype(jnp.int32)
+    zeros = vary_like(jnp.zeros_like(slots), words)
+    home = _last_that(lambda index: take(ends, index - 1) <= slots, words.size, zeros)
     word, at_or_above = take(words, home), take(ends, home) - slots
-    bit = jnp.zeros_like(word)
-    for step in (16, 8, 4, 2, 1):
-        higher = bit + np.uint32(step)
-        bit = jnp.where(lax.population_count(word >> higher) >= at_or_above, higher, bit)
-    return home * WORD + bit.astype(jnp.int32)
+    bit = _last_that(lambda bit: lax.population_count(word >> bit) >= at_or_above, WORD, zeros)
+    return home * WORD + bit, ends[-1]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -113,7 +122,7 @@ def set_positions(words: Array, capacity: int, fill: int) -> Array:
         return jnp.where(found >= 0, take(homes, found // WORD) * WORD + found % WORD, fill)
     # Batched, the loops would no longer be small, and thirty times slower.
     in_turn = jax.custom_batching.sequential_vmap(functools.partial(_positions_in_turn, capacity=capacity))
-    positions = platforms.choose(
+    positions, count = platforms.choose(
         cpu=lambda: in_turn(words), accelerator=lambda: _positions_at_once(words, capacity)
     )
-    return jnp.where(jnp.arange(capacity, dtype=jnp.uint32) < count_set(words), positions, fill)
+    return jnp.where(jnp.arange(capacity, dtype=jnp.uint32) < count, positions.astype(jnp.int32), fill)

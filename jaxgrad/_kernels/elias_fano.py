@@ -3,11 +3,14 @@
 Each index keeps its low bits as they are. Its high part `h`, for the `j`-th index, sets bit `h + j` of a map.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxgrad._kernels import bits
+
+_MOST_BITS = 2**31 - 1  # Positions are int32.
 
 
 def _map_words(k: int, size: int, low_width: int) -> int:
@@ -41,9 +44,14 @@ def encode(indices: Array, size: int) -> tuple[Array, Array]:
 
 
 def decode(low: Array, words: Array, size: int) -> Array:
-    """The indices that `encode` was given."""
-    k = low.size
-    if not words.size:
+    """The indices that `encode` was given. Codes may be stacked along leading axes."""
+    k, map_bits = low.shape[-1], bits.WORD * words.shape[-1]
+    if not map_bits:
         return low.astype(jnp.int32)
-    high = bits.set_positions(words, k, 0) - jnp.arange(k, dtype=jnp.int32)
+    if words.ndim > 1 and bits.WORD * words.size > _MOST_BITS:
+        return jax.vmap(lambda low, words: decode(low, words, size))(low, words)
+    # Every map has exactly `k` bits set, so one search serves all of them, end to end.
+    positions = bits.set_positions(words.reshape(-1), low.size, 0).reshape(-1, k)
+    rows, columns = (lax.broadcasted_iota(np.int32, positions.shape, axis) for axis in (0, 1))
+    high = (positions - rows * map_bits - columns).reshape(low.shape)
     return (high << best_low_width(k, size)) | low.astype(jnp.int32)

@@ -1,7 +1,7 @@
 """Finding a cut that a given number of entries pass.
 
 Entries are ordered by falling magnitude, then by rising index. That order has no ties, so some cut passes any
-number of entries, whatever the data.
+number of entries, whatever the data. Zeros never pass: a search that runs out of other entries ends with those.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad._kernels import bits
-from jaxgrad._kernels.magnitudes import magnitude_keys
+from jaxgrad._kernels import bits, marks
 from jaxgrad._kernels.varying import vary_like
 
 # Interpolation needs about eight rounds on smooth data but promises nothing. Bisection takes over after these
@@ -78,7 +77,7 @@ def _narrow(scalars: Array, count: Array) -> Array:
         many_ties=jnp.where(many & among_ties, s.ties, s.many_ties),
     )
     ties = jnp.where(s.high - s.low == 1, s.few_ties + (s.many_ties - s.few_ties + 1) // 2, s.size)
-    missed = many | few
+    missed = many | (few & (s.key > 0))
     return jnp.stack(
         s._replace(
             done=(~missed).astype(count.dtype),
@@ -104,12 +103,14 @@ def find_cut(
     """
     dtype = guess.key.dtype
     key_at, ties_at, done_at = map(_Search._fields.index, ("key", "ties", "done"))
+    # A window as wide as a block cannot be stepped over by taking ties a block at a time.
+    roughly = min(most - fewest, x.size) >= marks.BLOCK
+    mark = marks.by_block if roughly else marks.exactly
 
     def one_round(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # Tied to the loop's state, or XLA would hoist the keys out of the loop and store them.
         values, scalars = lax.optimization_barrier((x, carry[0]))
-        late = jnp.arange(x.size, dtype=jnp.int32) >= scalars[ties_at].astype(jnp.int32)
-        words = bits.pack(magnitude_keys(values) >= scalars[key_at] + late)
+        words = mark(values, scalars[key_at], scalars[ties_at].astype(jnp.int32))
         return _narrow(scalars, bits.count_set(words).astype(dtype)), words
 
     known = dict.fromkeys(_Search._fields, 0) | {
@@ -126,4 +127,4 @@ def find_cut(
     start = jnp.where(place == ties_at, guess.ties.astype(dtype), start)
     carry = vary_like((start, jnp.zeros(bits.word_count(x.size), jnp.uint32)), (x, guess))
     end, words = lax.while_loop(lambda carry: carry[0][done_at] == 0, one_round, carry)
-    return Cut(end[key_at], end[ties_at]), words
+    return Cut(end[key_at], end[ties_at]), marks.in_order(words, x.size) if roughly else words

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad._kernels import bits, random_bits
+from jaxgrad._kernels import bits, marks, random_bits
 from jaxgrad._kernels.magnitudes import magnitude_keys
 from jaxgrad._kernels.search import Cut, find_cut
 
@@ -34,7 +34,7 @@ def _cut_at(magnitude: Array, size: int) -> Cut:
 
 def _nonzero_among_largest(x: Array, k: int, guess: Cut) -> Array:
     _, words = find_cut(x, k, k, guess)
-    return bits.set_positions(words & bits.pack(magnitude_keys(x) > 0), k, x.size)
+    return bits.set_positions(words, k, x.size)
 
 
 def _take_slots(slots: Array, indices: Array, values: Array, size: int) -> tuple[Array, Array]:
@@ -42,10 +42,18 @@ def _take_slots(slots: Array, indices: Array, values: Array, size: int) -> tuple
     return jnp.where(used, bits.take(indices, slots), size), jnp.where(used, bits.take(values, slots), 0)
 
 
+def _whole_blocks(count: int) -> int:
+    """Rounds up to a size that a search takes in one piece."""
+    return count + -count % marks.BLOCK
+
+
 def sample_positions(size: int) -> tuple[Array, int]:
-    """One position in every `stride` entries, at a random offset so that no period in the data lines up."""
+    """One position in every `stride` entries, at a random offset so that no period in the data lines up.
+
+    The last ones may lie past the end.
+    """
     stride = max(_SAMPLE_STRIDE, 2 ** math.ceil(math.log2(size / _LARGEST_SAMPLE)))
-    count = size // stride
+    count = _whole_blocks(size // stride)
     offsets = random_bits.random_bits(random_bits.stream(size), count) & np.uint32(stride - 1)
     return jnp.arange(count, dtype=jnp.int32) * stride + offsets.astype(jnp.int32), stride
 
@@ -55,7 +63,7 @@ def _sample_window(k: int, stride: int) -> tuple[int, int, int]:
     expected = k / stride
     fewest = math.ceil(expected + _MARGIN * math.sqrt(expected) + _MARGIN)
     most = fewest + fewest // 32
-    return fewest, most, math.ceil(most + _MARGIN * math.sqrt(most) + _MARGIN) * stride
+    return fewest, most, _whole_blocks(math.ceil(most + _MARGIN * math.sqrt(most) + _MARGIN) * stride)
 
 
 @functools.partial(jax.jit, static_argnames=("k", "batched"))
@@ -86,7 +94,7 @@ def largest(x: Array, k: int, *, batched: bool = False) -> tuple[Array, Array]:
         indices = _nonzero_among_largest(x, k, _cut_at(x[size // 2], size))
         return indices, values_at(indices)
 
-    sample = bits.take(x, positions)
+    sample = values_at(positions)
     cut, _ = find_cut(sample, fewest, most, _cut_at(sample[0], sample.size))
     cut = Cut(cut.key, jnp.where(cut.ties < sample.size, cut.ties * stride, size))
     cut, words = find_cut(x, k, capacity, cut)

@@ -107,10 +107,6 @@ def by_all_gather(group: Group, team: Team) -> Route[Outcome]:
 
 def unpack_all(group: Group, received: Any, leaf: Leaf) -> tuple[Any, Array]:
     """Unpacks payloads stacked by worker and leaf. Gives them by leaf and worker, and the entries they carry."""
-
-    def unpack(packed: Any) -> tuple[Any, Array]:
-        payload = group.scheme.unpack(packed, leaf)
-        return payload, jnp.asarray(group.scheme.kept(payload, leaf), jnp.float32)
-
-    payloads, kept = jax.vmap(jax.vmap(unpack), in_axes=1)(received)
-    return payloads, jnp.sum(kept)
+    payloads = group.scheme.unpack(jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), received), leaf)
+    kept = jax.vmap(jax.vmap(lambda payload: jnp.asarray(group.scheme.kept(payload, leaf), jnp.float32)))
+    return payloads, jnp.sum(kept(payloads))

@@ -21,11 +21,19 @@ def check_positions(positions, mask):
 
 
 @pytest.mark.parametrize(("k", "size"), [(1, 1), (3, 100), (64, 64), (150, 10_000), (100, 2**31 - 2**16)])
-def test_elias_fano_round_trip(k, size, platform):
+def test_elias_fano_round_trip(k, size, platform, monkeypatch):
     spread = np.sort(np.random.default_rng(k).choice(size, k, replace=False))
     round_trip = jax.jit(lambda i: elias_fano.decode(*elias_fano.encode(i, size), size))
-    for indices in (spread, np.arange(k), np.full(k, size), np.where(np.arange(k) < k // 2, spread, size)):
-        np.testing.assert_array_equal(round_trip(indices.astype(np.int32)), indices)
+    half_used = np.where(np.arange(k) < k // 2, spread, size)
+    rows = np.array([spread, np.arange(k), np.full(k, size), half_used], np.int32)
+    for indices in rows:
+        np.testing.assert_array_equal(round_trip(indices), indices)
+
+    stacked = rows.reshape(2, 2, k)
+    codes = jax.vmap(jax.vmap(lambda i: elias_fano.encode(i, size)))(stacked)
+    np.testing.assert_array_equal(elias_fano.decode(*codes, size), stacked)
+    monkeypatch.setattr(elias_fano, "_MOST_BITS", 1)
+    np.testing.assert_array_equal(elias_fano.decode(*codes, size), stacked)
     assert elias_fano.coded_bits(k, size) <= k * (2 + np.log2(size / k)) + 32
 
 

@@ -1,11 +1,12 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgrad._kernels import select
+from jaxgrad._kernels import marks, select
 from tests.workers import heavy_tailed
 
 
@@ -19,7 +20,8 @@ def reference(x, k):
 def inputs(size):
     x = heavy_tailed(size, size)
     sampled = np.zeros(size, bool)
-    sampled[np.asarray(select.sample_positions(size)[0])] = True
+    positions = np.asarray(select.sample_positions(size)[0])
+    sampled[positions[positions < size]] = True
     faulty = x.copy()
     faulty[[0, size // 2, -1]] = [np.inf, -np.inf, np.nan]
     return {
@@ -49,6 +51,21 @@ def test_matches_a_stable_sort(size, k, platform):
     for name, x in inputs(size).items():
         for found, expected in zip(largest(x), reference(x, k), strict=True):
             np.testing.assert_array_equal(found, expected, err_msg=name)
+
+
+@pytest.mark.parametrize(("size", "roughly"), [(9, False), (1100, False), (1024, True), (1100, True)])
+def test_marks_are_the_packed_mask_of_a_cut(size, roughly):
+    x = np.round(heavy_tailed(0, size))
+    passing = jax.jit(
+        lambda *cut: marks.in_order(marks.by_block(x, *cut), size) if roughly else marks.exactly(x, *cut)
+    )
+    for level, ties in itertools.product((0, 1), (0, 70, 300, 1030, size)):
+        end = ties - ties % marks.BLOCK if roughly and ties < size - size % marks.BLOCK else ties
+        mask = (x != 0) & ((abs(x) > level) | ((abs(x) == level) & (np.arange(size) < end)))
+        words = np.asarray(passing(np.float32(level).view(np.uint32), ties))
+        np.testing.assert_array_equal(
+            np.unpackbits(words.view(np.uint8), count=size, bitorder="little"), mask
+        )
 
 
 def test_rows_that_need_different_numbers_of_rounds_under_vmap():
