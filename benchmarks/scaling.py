@@ -33,7 +33,7 @@ def _compile(tx: optax.GradientTransformation, params: Any, workers: int) -> tup
     update, sharding = _mapped(tx, workers)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((workers, *x.shape), x.dtype, sharding=sharding),
-        (params, jax.eval_shape(tx.init, params)),
+        (params, jax.eval_shape(tx.init, params), params),
     )
     times = []
     for _ in range(3):
@@ -57,7 +57,8 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
         return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * workers), sharding), tree)
 
     contenders = {
-        str(i): donating(update, lambda p=p: spread(p), spread(tx.init(p))) for i, p in enumerate(models)
+        str(i): donating(update, lambda p=p: spread(p), spread(tx.init(p)), spread(p))
+        for i, p in enumerate(models)
     }
     figures = {"time": list(race(contenders, 9).values()), "memory": memories, "compile time": compile_times}
     peer = f"{small[0]} × {small[1]:,}"

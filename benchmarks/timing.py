@@ -24,7 +24,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def donating(update: Callable[[Any, Any], Any], inputs: Callable[[], Any], state: Any) -> Contender:
+def donating(update: Callable[..., Any], inputs: Callable[[], Any], state: Any, *params: Any) -> Contender:
     """A contender that donates a new input and its last state to `update`, as a train step would."""
     step, held = jax.jit(update, donate_argnums=(0, 1)), [state]
 
@@ -32,7 +32,7 @@ def donating(update: Callable[[Any, Any], Any], inputs: Callable[[], Any], state
         grads = jax.block_until_ready(inputs())
 
         def call() -> Any:
-            out, held[0] = step(grads, held[0])
+            out, held[0] = step(grads, held[0], *params)
             return out, held[0]
 
         return call

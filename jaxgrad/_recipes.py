@@ -1,10 +1,13 @@
 """Named methods, each a short chain of the parts."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
@@ -12,6 +15,7 @@ from jaxgrad._compress.compressor import Compressor
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.quantize import quantize
 from jaxgrad._compress.top_k import top_k
+from jaxgrad._dtypes import is_numeric, narrow, widen
 from jaxgrad._rmsprop import decay_weights, in_wide_dtype, scale_by_rate, scale_by_rmsprop
 from jaxgrad._share import axes
 from jaxgrad._share.exchange import as_weight
@@ -21,6 +25,9 @@ from jaxgrad._share.share import share
 
 # All-gather costs each worker more with every worker added, and beyond this many it no longer saves 100×.
 MOST_WORKERS_FOR_ALL_GATHER = 4
+# Leaves up to this size compete as one. Alone, each would get its share of the places whether it needs them or not.
+POOL = 65536
+WEIGHT_DECAY = 0.1
 # One bit in place of 32, once in 32 steps, with scales rare enough to stay over 1,000×.
 MULOCO_EVERY, MULOCO_BLOCK = 32, 4096
 
@@ -30,9 +37,12 @@ def recipe_method(workers: int) -> str:
     return "all_gather" if workers <= MOST_WORKERS_FOR_ALL_GATHER else "all_to_all"
 
 
-def recipe_density(method: str) -> float:
-    """The density of signs that saves over 100×. By all-to-all, a worker sends about two payloads."""
-    return 0.025 if method == "all_to_all" else 0.015
+def recipe_signs(method: str, density: float | None = None, bits: int | None = 1) -> Compressor:
+    """What `shared_rmsprop` sends by a method: by default, as many signs as still save 100×."""
+    if density is None and method == "all_to_all":
+        # The workers' first errors average out and the second does not, so the sum gets more of the bytes.
+        return top_k(density=0.022, sum_density=0.06, bits=bits, pool=POOL)
+    return top_k(density=0.0175 if density is None else density, bits=bits, pool=POOL)
 
 
 def shared_rmsprop(
@@ -44,7 +54,7 @@ def shared_rmsprop(
     decay: ArrayLike = 0.999,
     eps: ArrayLike = 1e-16,
     centered: bool = False,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: ArrayLike | None = None,
     method: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """The recommended recipe: each worker runs RMSprop, and they share the largest entries of its update.
@@ -55,34 +65,41 @@ def shared_rmsprop(
     Args:
         learning_rate: A number or a schedule.
         axis_name: The workers' axis.
-        density: The fraction of each leaf that a worker sends on a step. By default 1.5%, or 2.5% by
-            all-to-all.
+        density: The fraction of each leaf that a worker sends on a step. By default 1.75%; by all-to-all
+            2.2%, and 6% of the workers' sum. Leaves of up to 65,536 entries count as one, as by `top_k`'s `pool`.
         bits: The bits of each value sent, as for `top_k`.
         decay: As for `rmsprop`.
         eps: Is added under the root, so the default matches Adam's 1e-8.
         centered: As for `rmsprop`.
         weight_decay: Decoupled, as in AdamW: a step takes `learning_rate · weight_decay` of each parameter
-            away. Every worker does that for itself, so it costs no bytes.
+            away. Every worker does that for itself, so it costs no bytes. By default 0.1, which needs
+            `params` in `update`; without them there is none, and a warning. Pass 0 for parameters that must
+            grow far beyond 1.
         method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers.
     """
 
     def share_by(method: str) -> optax.GradientTransformationExtraArgs:
-        signs = top_k(density=recipe_density(method) if density is None else density, bits=bits)
-        return share(error_feedback(signs), axis_name=axis_name, method=method)
+        return share(error_feedback(recipe_signs(method, density, bits)), axis_name=axis_name, method=method)
 
     methods = ("all_gather", "all_to_all") if method == "auto" else (method,)
     shares = {name: share_by(name) for name in methods}
     names = axes.names(axis_name)
-    weight_decay = _checks.number("weight_decay", weight_decay, 0)
+    shrinkage = _checks.number("weight_decay", WEIGHT_DECAY if weight_decay is None else weight_decay, 0)
 
     def share_update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         chosen = recipe_method(axes.worker_count(axis_name)) if method == "auto" else method
         out, new_state = shares[chosen].update(updates, state, params, **extra)
-        if _checks.is_traced(weight_decay) or weight_decay:
+        if params is None and weight_decay is None:
+            warnings.warn(
+                "shared_rmsprop was given no parameters, so it leaves out its weight decay. Call "
+                "update(grads, state, params), or pass weight_decay=0.",
+                stacklevel=2,
+            )
+        elif _checks.is_traced(shrinkage) or shrinkage:
             # The exchange counts the steps that had any weight, just as the schedule does.
             rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
             counted: Any = new_state
-            out = _shrink(out, params, jnp.where(counted.count > state.count, rate, 0), weight_decay)
+            out = _shrink(out, params, jnp.where(counted.count > state.count, rate, 0), shrinkage)
         return out, new_state
 
     # A worker without data leaves its statistics alone, but keeps pace with the others' schedule.
@@ -103,14 +120,18 @@ def shared_rmsprop(
 
 def _shrink(updates: Any, params: Any, rate: Any, weight_decay: Any) -> Any:
     """`updates − rate · weight_decay · params`."""
+    if params is None:  # Fine only if the decay is zero, and `decay_weights` sees to that.
+        return decay_weights(weight_decay).update(updates, optax.EmptyState())[0]
+    fraction = rate * weight_decay
+    return jax.tree.map(lambda u, p: _less(u, p, fraction) if is_numeric(u) else u, updates, params)
 
-    def subtract(updates: Any, params: Any) -> Any:
-        decayed, _ = decay_weights(weight_decay).update(optax.tree.zeros_like(updates), (), params)
-        return optax.tree.add_scale(updates, -rate, decayed)
 
-    return in_wide_dtype(optax.with_extra_args_support(optax.stateless(subtract))).update(
-        updates, optax.EmptyState(), params
-    )[0]
+@jax.jit
+def _less(update: Array, param: Array, fraction: Any) -> Array:
+    wide = widen(update)
+    return narrow(
+        wide - jnp.asarray(fraction, wide.dtype) * param.astype(wide.dtype), update.dtype, saturate=True
+    )
 
 
 def diloco(

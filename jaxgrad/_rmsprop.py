@@ -1,5 +1,7 @@
 """RMSprop whose centered form cannot go negative, with statistics of at least float32."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,13 +73,17 @@ def scale_by_rmsprop(
         # `mu` is the new mean, and g − m' = ρ(g − m). With the old one unused, XLA updates it in place.
         return rho * nu + (1 - rho) / (rho + (rho == 0)) * _square(g - mu)
 
-    def scaled(count: Array, g: Array, nu: Array, mu: Array | None = None) -> Array:
+    def bias(count: Array, dtype: Any) -> tuple[Array, Array]:
+        """ρ to the power of `count`, and one over what that lacks to 1."""
+        exponent = count.astype(dtype) * jnp.log1p(jnp.asarray(rho - 1, dtype))
+        return jnp.exp(exponent), -1 / jnp.expm1(exponent)
+
+    def scaled(bias_in: Callable[[Any], Any], g: Array, nu: Array, mu: Array | None = None) -> Array:
         if bias_correction:
-            exponent = count.astype(nu.dtype) * jnp.log1p(jnp.asarray(rho - 1, nu.dtype))
-            correction = -1 / jnp.expm1(exponent)
+            power, correction = bias_in(nu.dtype)
             nu = nu * correction
             if mu is not None:
-                nu = jnp.maximum(nu - _square(mu * correction) * jnp.exp(exponent), 0)
+                nu = jnp.maximum(nu - _square(mu * correction) * power, 0)
         return g * lax.rsqrt(nu + epsilon) if eps_in_sqrt else g / (jnp.sqrt(nu) + epsilon)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -85,15 +91,16 @@ def scale_by_rmsprop(
 
         def next_statistic(rule: Any, old: Any, *rest: Any) -> Any:
             def leaf(g: Any, value: Any, *others: Any) -> Any:
-                return stored(rule(g, stored(value), *others).astype(value.dtype)) if is_numeric(g) else value
+                return stored(rule(g, value, *others).astype(value.dtype)) if is_numeric(g) else value
 
-            return jax.tree.map(leaf, grads, old, *rest)
+            return jax.tree.map(leaf, grads, stored(old), *rest)
 
         count = jnp.asarray(optax.safe_increment(state.count))
         mu = next_statistic(lambda g, m: rho * m + (1 - rho) * g, state.mu) if centered else None
         means = (mu,) if centered else ()
         nu = next_statistic(next_nu, state.nu, *means)
-        out = jax.tree.map(lambda g, *s: scaled(count, g, *s) if is_numeric(g) else g, grads, nu, *means)
+        bias_in = functools.cache(functools.partial(bias, count))
+        out = jax.tree.map(lambda g, *s: scaled(bias_in, g, *s) if is_numeric(g) else g, grads, nu, *means)
         return _narrow_like(out, updates), ScaleByRmspropState(count, mu, nu)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -150,6 +157,7 @@ def rmsprop(
     bias_correction: bool = False,
     *,
     weight_decay: ArrayLike = 0.0,
+    decoupled_weight_decay: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSprop: a drop-in for `optax.rmsprop` that stays finite when centered or in half precision.
 
@@ -164,16 +172,18 @@ def rmsprop(
         nesterov: Use Nesterov's momentum.
         bias_correction: Correct the statistics for their start at zero.
         weight_decay: Adds this multiple of the parameters to the gradient, as PyTorch does.
+        decoupled_weight_decay: Adds it after the division instead, as AdamW does.
 
     Example:
         >>> tx = jaxgrad.rmsprop(1e-2, centered=True, momentum=0.9)
         >>> params = {"w": jnp.ones(3)}
         >>> updates, state = tx.update(params, tx.init(params), params)
     """
+    shrink = decay_weights(weight_decay)
+    divide = scale_by_rmsprop(decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction)
     return in_wide_dtype(
         optax.chain(
-            decay_weights(weight_decay),
-            scale_by_rmsprop(decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction),
+            *((divide, shrink) if decoupled_weight_decay else (shrink, divide)),
             scale_by_rate(learning_rate),
             optax.identity()
             if momentum is None

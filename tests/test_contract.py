@@ -32,6 +32,7 @@ def by_rank(tree):
 COMPRESSORS = {
     "top_k": lambda: jg.top_k(density=0.2),
     "top_k_signs_in_blocks": lambda: jg.top_k(2, bits=1, block_size=8),
+    "top_k_pooled": lambda: jg.top_k(density=0.2, pool=100),
     "random_k": lambda: jg.random_k(density=0.3),
     "quantize": lambda: jg.quantize(3, block_size=16, stochastic=True),
     "threshold": lambda: jg.threshold(0.5, density=(0.05, 0.2), max_density=0.25),
@@ -55,7 +56,7 @@ SHARED = {
     "local_steps": lambda: jg.local_steps(
         jg.rmsprop(0.1), 2, axis_name=AXIS, compressor=feedback(jg.top_k(2)), average_state=True
     ),
-    "shared_rmsprop_with_decay": lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=0.1),
+    "shared_rmsprop_without_decay": lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=0),
     "masked_momentum": lambda: jg.share_masked_momentum(feedback(jg.top_k(2)), axis_name=AXIS),
     "adam_momentum": lambda: jg.share_adam_momentum(feedback(jg.quantize(1)), 1, axis_name=AXIS),
     "muloco": lambda: jg.muloco(0.1, axis_name=AXIS, every=2),
@@ -122,8 +123,13 @@ def test_state_and_updates_on_any_pytree(name):
         grads = jax.tree.map(np.copy, worker_trees(5))
         grads["matrix"][1, 3, 4] = fault
         out, after = to_numpy(run(grads, new_state, params))
-        chex.assert_tree_all_finite((after, out["twin"]))
-        assert not np.array_equal(after.residual["twin"][0], new_state.residual["twin"][0])
+        chex.assert_tree_all_finite(after)
+        if name.endswith("pooled"):  # The two are one leaf.
+            assert not np.isfinite(out["twin"][0][1]).any()
+            np.testing.assert_array_equal(after.residual["twin"][0][1], new_state.residual["twin"][0][1])
+        else:
+            chex.assert_tree_all_finite(out["twin"])
+            assert not np.array_equal(after.residual["twin"][0], new_state.residual["twin"][0])
         np.testing.assert_array_equal(after.residual["matrix"][1], new_state.residual["matrix"][1])
         for worker in range(WORKERS) if name in SHARED else [1]:
             assert not np.isfinite(out["matrix"][worker]).any()

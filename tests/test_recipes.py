@@ -40,12 +40,13 @@ def excess_loss(make, rate, workers):
 @pytest.mark.parametrize(
     ("make", "rate", "workers", "most"),
     [
-        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS), 1e-2, 4, 7e-4),
-        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS), 1e-2, 8, 1.1e-3),
+        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS), 1e-2, 4, 3.8e-3),
+        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, weight_decay=0), 1e-2, 4, 7e-4),
+        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, weight_decay=0), 1e-2, 8, 1.1e-3),
         (lambda lr: jg.diloco(optax.adam(lr), 16, axis_name=AXIS), 3e-3, 4, 3.5e-3),
         (lambda lr: jg.muloco(lr, axis_name=AXIS), 1e-2, 4, 3.7e-2),
     ],
-    ids=["shared_rmsprop", "shared_rmsprop_by_all_to_all", "diloco", "muloco"],
+    ids=["shared_rmsprop", "without_decay", "without_decay_by_all_to_all", "diloco", "muloco"],
 )
 def test_converges(make, rate, workers, most):
     assert excess_loss(make, rate, workers) < most
@@ -88,7 +89,7 @@ def test_weight_zero_is_ignored_and_runs_no_step(name):
 
 def test_a_worker_without_data_keeps_its_statistics_and_the_others_pace():
     team = Team(
-        jg.shared_rmsprop(schedule, axis_name=AXIS, density=1.0, bits=None), np.ones(3, np.float32), 2
+        jg.shared_rmsprop(schedule, axis_name=AXIS, density=1.0, bits=None), np.zeros(3, np.float32), 2
     )
     grads = np.full((2, 3), 5, np.float32)
     for count in range(3):
@@ -113,6 +114,17 @@ def test_weight_decay_needs_the_parameters():
     tx = jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=0.1)
     with pytest.raises(ValueError, match="needs the parameters"):
         jax.eval_shape(jax.vmap(lambda g: tx.update(g, tx.init(g)), axis_name=AXIS), jnp.ones((2, 3)))
+
+
+def test_the_default_weight_decay_is_left_out_with_a_warning_if_there_are_no_parameters():
+    def first_update(params, **given):
+        tx = jg.shared_rmsprop(0.5, axis_name=AXIS, **given)
+        return jax.vmap(lambda g: tx.update(g, tx.init(g), params)[0], axis_name=AXIS)(jnp.zeros((2, 3)))
+
+    np.testing.assert_allclose(first_update(jnp.ones(3)), -0.05)
+    assert not first_update(None, weight_decay=0).any()
+    with pytest.warns(UserWarning, match="weight_decay=0"):
+        assert not first_update(None).any()
 
 
 def test_masked_momentum_against_numpy():

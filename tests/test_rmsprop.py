@@ -99,6 +99,18 @@ def test_complex_leaves_use_the_squared_magnitude(centered):
     )
 
 
+def test_decoupled_weight_decay_is_adamw_without_momentum():
+    options = {"eps_in_sqrt": False, "bias_correction": True, "decoupled_weight_decay": True}
+    ours, theirs = (
+        train(tx, np.ones(17, np.float32), GRADS)
+        for tx in (
+            jg.rmsprop(0.01, decay=0.99, weight_decay=0.5, **options),
+            optax.adamw(0.01, b1=0, b2=0.99, weight_decay=0.5),
+        )
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
 def test_weight_decay_without_parameters_is_an_error():
     tx = jg.rmsprop(0.1, weight_decay=0.1)
     with pytest.raises(ValueError, match="needs the parameters"):

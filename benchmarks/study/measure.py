@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import math
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ _PACKAGES = ("jax", "optax", "scipy")
 
 
 def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
-    """Tunes each recipe on the first seed, and runs the other seeds at its best rate."""
+    """Tunes each recipe on the setting's tuning seeds, and runs all seeds at its best rate."""
     setting = SETTINGS[name]
     task = functools.cache(setting.load)
     evaluator = functools.cache(lambda: training.evaluator(task()))
@@ -45,10 +46,13 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
         found = results.find("run", **run)[0]["validation"]
         return math.inf if found is None else found
 
+    def mean_loss(recipe: str, rate: float) -> float:
+        return statistics.fmean(validation_loss(recipe, seed, rate) for seed in setting.tuning_seeds)
+
     for recipe in recipes:
         if results.find("tuned", setting=name, recipe=recipe):
             continue
-        rate = best_rate(functools.partial(validation_loss, recipe, SEEDS[0]), setting.starts[recipe])
+        rate = best_rate(functools.partial(mean_loss, recipe), setting.starts[recipe])
         for seed in SEEDS:
             validation_loss(recipe, seed, rate)
         results.add("tuned", setting=name, recipe=recipe, rate=rate)

@@ -73,14 +73,14 @@ def setting_table(results: Results, setting: str) -> str:
     rows = rows_of(results, setting)
     lines = [["Recipe", "Fewer bytes", "Test loss", "Against dense", "Accuracy, %", "Rate", "Rates tried"]]
     for row in rows.values():
-        dense = baseline(rows)
+        dense, diverged = baseline(rows), np.isnan(row.loss).any()
         lines.append(
             [
                 f"`{row.recipe}`",
                 f"{dense.bytes / row.bytes:,.0f}×",
                 _spread(row.loss, 3),
-                "baseline" if row is dense else f"{_excess(row, dense):+.1f}%",
-                _spread(row.accuracy, 1),
+                "" if diverged else "baseline" if row is dense else f"{_excess(row, dense):+.1f}%",
+                "" if diverged else _spread(row.accuracy, 1),
                 f"{row.rate:g}",
                 f"{len(row.grid)}, {row.grid[0]:g} to {row.grid[-1]:g}",
             ]

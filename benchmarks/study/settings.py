@@ -36,16 +36,18 @@ class Setting:
     batch_size: int
     steps: int
     starts: Mapping[str, float]
+    tuning_seeds: tuple[int, ...] = SEEDS[:1]
 
 
 def _starts(rate: float, *names: str) -> dict[str, float]:
     return {name: rate * _STARTS[name] for name in names or _STARTS}
 
 
+# The classifiers have about 500 examples to validate on, too few for one run to tell two rates apart.
 SETTINGS = {
     "text": Setting("Text, 4 workers", text.load, 4, 2, 2048, _starts(4e-3)),
-    "images": Setting("Images, 4 workers", images.load, 4, 8, 1024, _starts(4e-3)),
-    "adapters": Setting("Adapters, 4 workers", adapters.load, 4, 4, 512, _starts(2e-3)),
+    "images": Setting("Images, 4 workers", images.load, 4, 8, 1024, _starts(4e-3), SEEDS),
+    "adapters": Setting("Adapters, 4 workers", adapters.load, 4, 4, 512, _starts(2e-3), SEEDS),
     "text16": Setting(
         "Text, 16 workers", text.load, 16, 1, 2048, _starts(4e-3, *BASELINES, "shared_rmsprop")
     ),

@@ -30,6 +30,7 @@ class Leaf:
     _worker: ArrayLike = 0  # The sender.
     _slice: ArrayLike = 0
     _slices: int = 1
+    _summed: bool = False  # Whether the slice is the workers' sum, on its way to the second compression.
 
     @property
     def size(self) -> int:

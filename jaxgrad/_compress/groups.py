@@ -14,7 +14,7 @@ from jaxgrad._compress.intake import take_in
 from jaxgrad._compress.rules import Feedback
 from jaxgrad._compress.scheme import Scheme
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.schedule import LARGE, after, stored
+from jaxgrad._kernels.schedule import LARGE, after, hidden, stored
 
 
 def stack(trees: Sequence[Any]) -> Any:
@@ -22,9 +22,12 @@ def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *rows: jnp.stack(rows), *trees)
 
 
+@jax.jit
 def row(tree: Any, index: Any) -> Any:
     """One row of a stacked tree."""
-    return jax.tree.map(lambda x: x[index], tree)
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False), tree
+    )
 
 
 class Source(NamedTuple):
@@ -74,32 +77,39 @@ class Group:
         if isinstance(self.sources, Source):
             return self.map_rows(fn, self.sources.total.reshape(-1, *self.leaf.shape), *stacked)
         totals = [source.total.reshape(self.leaf.shape) for source in self.sources]
+        if len(totals) == 1:
+            return self.map_rows(fn, jnp.stack(totals), *stacked)
+        # Under `jit`, it is traced once for both platforms.
+        one = jax.jit(lambda position, *args: fn(self._at(position), *args))
 
         def at_once() -> Any:
-            return self.map_rows(fn, jnp.stack(totals), *stacked)
+            return jax.vmap(one)(self.positions, jnp.stack(totals), *stacked)
 
         def in_turn(args: Any) -> Any:
             # Each leaf in turn lands in one buffer that stays in cache. Stacking would double the memory.
             index, position, rows = args
-            return fn(self._at(position), lax.switch(index, [lambda x=x: x for x in totals]), *rows)
+            return one(position, lax.switch(index, [lambda x=x: x for x in totals]), *rows)
 
-        if len(totals) == 1:
-            return at_once()
         turns = (np.arange(len(totals), dtype=np.int32), self.positions, stacked)
         return platforms.choose(cpu=lambda: lax.map(in_turn, turns), accelerator=at_once)
 
     def map_sources(self, fn: Callable[..., Any], finite: Array, *stacked: Any) -> list[Any]:
         """Lists `fn(leaf, source, finite, *rows)`, a leaf's output and its residual."""
+        indices = hidden(range(self.positions.size))
         if isinstance(self.sources, Source):
             results = self.map_rows(fn, self.sources, finite, *stacked)
-            return [row(results, i) for i in range(self.positions.size)]
-        # A large leaf gets its own code, which can work in place. Under `jit`, it is at least traced once.
-        one = jax.jit(lambda position, *args: fn(self._at(position), *args))
+            return [row(results, i) for i in indices]
+
+        # A large leaf gets its own code, which can work in place. It is at least traced and compiled once.
+        @jax.jit
+        def one(index: Array, source: Source, finite: Array, stacked: Any) -> Any:
+            position, finite, rows = row((self.positions, finite, stacked), index)
+            return fn(self._at(position), source, finite, *rows)
+
         results = []
-        for i, source in enumerate(self.sources):
+        for index, source in zip(indices, self.sources, strict=True):
             # One after another, so that the caller can apply an output and the next can reuse its buffer.
-            flag = after(finite[i], results[-1][0]) if results else finite[i]
-            results.append(one(self.positions[i], source, flag, *row(stacked, i)))
+            results.append(one(index, source, after(finite, results[-1][0]) if results else finite, stacked))
         return results
 
 
@@ -124,6 +134,7 @@ def make_group(
     if leaf.size <= LARGE:
         sources, facts = jax.vmap(one)(*stack(jax.tree.map(jnp.ravel, arrays)))
     else:
-        taken = [one(stored(x).ravel(), None if e is None else stored(e.ravel())) for x, e in arrays]
+        residuals = stored(jax.tree.map(jnp.ravel, [residual for _, residual in arrays]))
+        taken = [one(stored(x).ravel(), e) for (x, _), e in zip(arrays, residuals, strict=True)]
         sources, facts = [source for source, _ in taken], stack([facts for _, facts in taken])
     return Group(scheme, feedback, leaf, np.array(positions, np.int32), sources, stack(states), *facts)

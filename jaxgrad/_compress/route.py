@@ -84,7 +84,7 @@ def settle(
         due = commit & ((jnp.asarray(group.leaf._step) + 1) % feedback.clip_every == 0)
         bound = jnp.where(due, feedback.clip * group.scheme.tau_of(state), jnp.inf)
         residual = jnp.clip(residual, -bound, bound)
-    return output, stored(residual)
+    return output, residual
 
 
 def alone(group: Group) -> Outcome:

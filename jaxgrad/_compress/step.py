@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxgrad._compress import pools
 from jaxgrad._compress.codec import Leaf
 from jaxgrad._compress.groups import Group, make_group, row
 from jaxgrad._compress.route import Outcome
 from jaxgrad._compress.rules import Feedback, Rules
 from jaxgrad._compress.scheme import Scheme
 from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype, wide_zeros
-from jaxgrad._kernels.varying import vary_like, varying_axes
+from jaxgrad._kernels.schedule import stored
+from jaxgrad._kernels.varying import vary_like
 
 _LARGEST_LEAF = 2**31 - 2**16  # Indices are int32, with room for padding.
 
@@ -97,41 +99,44 @@ def _per_leaf(structure: Any, tree: Any) -> list[Any]:
     return [None] * structure.num_leaves if tree is None else structure.flatten_up_to(tree)
 
 
-def _require_whole(array: Any) -> None:
-    if any(axis is not None for axis in jax.typeof(array).sharding.spec):
+def _check(array: Any, residual: Array | None) -> None:
+    if residual is not None and residual.shape != jnp.shape(array):
         raise ValueError(
-            f"An update of type {jax.typeof(array)} is sharded over an Explicit mesh axis, so it cannot be "
+            f"An update has the shape {jnp.shape(array)} and its residual {residual.shape}. Call init on "
+            "one worker's parameters, and give update one worker's state, without the worker axis."
+        )
+    aval = jax.typeof(array)
+    if is_numeric(array) and aval.size and any(axis is not None for axis in aval.sharding.spec):
+        raise ValueError(
+            f"An update of type {aval} is sharded over an Explicit mesh axis, so it cannot be "
             "flattened into a payload. Call update inside a jax.shard_map over every axis of the mesh, which "
             "handles each shard apart, or build the mesh with axis_types of jax.sharding.AxisType.Auto."
         )
 
 
 def _groups(
-    rules: Rules, updates: Any, state: CompressorState, worker: Any, gain: Any, active: Any
+    rules: list[tuple[Scheme, Feedback | None]],
+    arrays: list[Any],
+    residuals: list[Any],
+    states: list[Any],
+    facts: dict[str, Any],
+    gain: Any,
+    active: Any,
 ) -> list[Group]:
-    arrays, structure = jax.tree.flatten(updates)
-    residuals, states = _per_leaf(structure, state.residual), _per_leaf(structure, state.codec)
-    alike: dict[tuple[Scheme, Feedback | None, Leaf, Any], list[int]] = {}
-    for position, (array, (scheme, feedback)) in enumerate(
-        zip(arrays, rules.for_leaves(updates), strict=True)
+    alike: dict[tuple[Scheme, Feedback | None, Leaf, Hashable], list[int]] = {}
+    for position, (array, residual, (scheme, feedback)) in enumerate(
+        zip(arrays, residuals, rules, strict=True)
     ):
-        residual = residuals[position]
-        if residual is not None and residual.shape != jnp.shape(array):
-            raise ValueError(
-                f"An update has the shape {jnp.shape(array)} and its residual {residual.shape}. Call init on "
-                "one worker's parameters, and give update one worker's state, without the worker axis."
+        if array is not None and (found := describe(array, scheme)):
+            alike.setdefault((found[0], feedback, found[1], pools.kind_of(array, residual)), []).append(
+                position
             )
-        if found := describe(array, scheme):
-            _require_whole(array)
-            # Stacking would spread one leaf's dtype, or the axes it varies over, to the others.
-            types = [(x.dtype, varying_axes(x)) for x in map(jnp.asarray, jax.tree.leaves((array, residual)))]
-            alike.setdefault((found[0], feedback, found[1], tuple(types)), []).append(position)
 
     return [
         make_group(
             scheme,
             feedback,
-            dataclasses.replace(leaf, _step=state.count, _worker=worker),
+            dataclasses.replace(leaf, **facts),
             positions,
             jax.tree.map(_as_real, [(arrays[i], residuals[i]) for i in positions]),
             [states[i] for i in positions],
@@ -163,17 +168,28 @@ def apply(
         gain: Multiplies the input. Zero ignores it even if it is not finite.
         active: Whether the update counts. If not, the route must commit nothing.
     """
-    arrays, structure = jax.tree.flatten(updates)
-    outputs = list(arrays)
+    leaves, structure = jax.tree.flatten(updates)
     residuals, states = _per_leaf(structure, state.residual), _per_leaf(structure, state.codec)
-    groups = _groups(rules, updates, state, worker, gain, active)
+    for array, residual in zip(leaves, residuals, strict=True):
+        _check(array, residual)
+    by_leaf = rules.for_leaves(updates)
+    pooled = pools.find_pools(by_leaf, leaves, residuals)
+    arrays, residuals = pools.join(pooled, leaves), pools.join(pooled, residuals)
+    outputs = list(arrays)
+    groups = _groups(
+        by_leaf, arrays, residuals, states, {"_step": state.count, "_worker": worker}, gain, active
+    )
     outcomes = route(groups)
     for group, outcome in zip(groups, outcomes, strict=True):
         new_states = jax.vmap(optax.tree.where)(outcome.commit, outcome.states, group.states)
-        for i, (position, (output, residual)) in enumerate(zip(group.positions, outcome.leaves, strict=True)):
+        new_residuals = stored([residual for _, residual in outcome.leaves])
+        for i, (position, (output, _), residual) in enumerate(
+            zip(group.positions, outcome.leaves, new_residuals, strict=True)
+        ):
             outputs[position] = _as_leaf(output, arrays[position])
             residuals[position] = None if residual is None else _as_leaf(residual, residuals[position])
             states[position] = row(new_states, i)
+    pools.split(pooled, leaves, outputs, residuals)
 
     size = sum(group.leaf.size * group.positions.size for group in groups)
     norm = jnp.sqrt(sum(jnp.sum(group.squares) for group in groups))

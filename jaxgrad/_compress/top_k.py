@@ -26,14 +26,18 @@ class TopK(Scheme):
 
     sparse = True
 
-    def __init__(self, amount: Amount, bits: int | None, block_size: int | None) -> None:
-        self.amount, self.bits, self.block_size = amount, bits, block_size
+    def __init__(
+        self, amount: Amount, of_sum: Amount, bits: int | None, block_size: int | None, pool: int
+    ) -> None:
+        self.amount, self.of_sum = amount, of_sum
+        self.bits, self.block_size, self.pool = bits, block_size, pool
 
     def compress(self, x: Array, state: None, leaf: Leaf) -> tuple[_Payload, None]:
+        amount = self.of_sum if leaf._summed else self.amount
         if self.block_size is None:
-            indices, values = select.largest(x, self.amount.of(leaf.size, leaf._slices))
+            indices, values = select.largest(x, amount.of(leaf.size, leaf._slices))
         else:
-            indices, values = select.largest_by_block(x, self.block_size, self.amount.of)
+            indices, values = select.largest_by_block(x, self.block_size, amount.of)
         if self.bits is None:
             return _Payload(indices, values, None), state
         codes, scale = grid.to_codes(values, self.bits, values.size, count=count_below(indices, leaf.size))
@@ -61,6 +65,8 @@ def top_k(
     density: float | None = None,
     bits: int | None = None,
     block_size: int | None = None,
+    pool: int | None = None,
+    sum_density: float | None = None,
 ) -> Compressor:
     """Keeps exactly the `k` largest magnitudes of each leaf, ties to the lower index.
 
@@ -70,6 +76,10 @@ def top_k(
         bits: Rounds the kept values to 1 to 16 bits, with one scale a leaf. 1 sends their signs and their mean
             magnitude. A zero is never turned into a value.
         block_size: Selects within each run of this many entries. `k` and `density` then apply to each block.
+        pool: Leaves of at most this many entries, and of one dtype, count as one leaf. Their entries compete
+            for the places, and they share a scale, so it suits updates of one size, such as RMSprop's.
+        sum_density: The fraction to keep when `method="all_to_all"` compresses the workers' sum. By default,
+            as much as of each worker's own.
 
     Example:
         >>> tx = jaxgrad.top_k(2)
@@ -79,10 +89,15 @@ def top_k(
 
     Reference: Aji and Heafield 2017, arXiv:1704.05021.
     """
+    amount = of_sum = Amount.parse("top_k", k, density)
+    if sum_density is not None:
+        of_sum = Amount(None, _checks.static_number("sum_density", sum_density, 0, 1, "(]"))
     return Compressor.from_codec(
         TopK(
-            Amount.parse("top_k", k, density),
+            amount,
+            of_sum,
             None if bits is None else _checks.static_integer("bits", bits, 1, 16),
             None if block_size is None else _checks.static_integer("block_size", block_size, 1),
+            0 if pool is None else _checks.static_integer("pool", pool, 1),
         )
     )

@@ -1,18 +1,26 @@
-"""Two hints that change no value, and keep XLA on CPU from using large temporary buffers.
+"""Hints that change no value, and keep XLA on CPU from using large temporary buffers or compiling a kernel twice.
 
 A fresh buffer costs several passes over memory there, in page faults. `lax.optimization_barrier` would be the
 natural hint, but JAX 0.10 drops it before it fuses and schedules.
 """
 
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.varying import vary_like
+from jaxgrad._kernels.varying import vary_like, varying_axes
+
+T = TypeVar("T")
 
 # Arrays up to this size stay in cache, where a copy costs next to nothing.
 LARGE = 65536
+# So few indices are not worth the kernel that hides them.
+_FEW_ROWS = 2
 
 
 def _never(x: Array) -> Array:
@@ -23,23 +31,51 @@ def _never(x: Array) -> Array:
 
 @jax.custom_jvp
 @jax.jit
-def _through_a_loop(x: Array) -> Array:
-    return platforms.choose(cpu=lambda: lax.while_loop(_never, jnp.negative, x), accelerator=lambda: x)
+def _through_a_loop(arrays: list[Array]) -> list[Array]:
+    def loop() -> list[Array]:
+        return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], arrays)
+
+    return platforms.choose(cpu=loop, accelerator=lambda: arrays)
 
 
-_through_a_loop.defjvps(lambda tangent, result, x: tangent)
+_through_a_loop.defjvps(lambda tangents, results, arrays: tangents)
 
 
-def stored(x: Array) -> Array:
-    """`x`, held in memory as it is: nothing before this point is fused with anything after it.
+def stored(tree: T) -> T:
+    """The arrays, held in memory as they are: nothing before this point is fused with anything after it.
 
     XLA updates an array in place only if no reshape is fused with the update, and a leaf is reshaped on its way in
     and out, by us and by the worker axis. Nothing is fused across a loop, even one that never runs.
+
+    One call for many arrays compiles faster, but each then waits for all. That suits a state's way in and out.
     """
-    return _through_a_loop(x) if x.size > LARGE else x
+    leaves, structure = jax.tree.flatten(tree)
+    alike: dict[Hashable, list[int]] = {}
+    for i, x in enumerate(leaves):
+        if x.size > LARGE and jnp.issubdtype(x.dtype, jnp.inexact):
+            alike.setdefault(varying_axes(x), []).append(i)
+    for places in alike.values():
+        for i, x in zip(places, _through_a_loop([leaves[i] for i in places]), strict=True):
+            leaves[i] = x
+    return structure.unflatten(leaves)
 
 
 @jax.jit
 def after(flag: Array, earlier: Array) -> Array:
     """`flag`, but not before `earlier` is computed."""
     return platforms.choose(cpu=lambda: flag & ~_never(earlier), accelerator=lambda: vary_like(flag, earlier))
+
+
+def hidden(indices: Iterable[int]) -> list[Any]:
+    """Rising indices, as numbers that XLA cannot know.
+
+    A known index becomes part of the kernel that uses it, so every row of an array would get a kernel of its own.
+    """
+    known = [np.int32(i) for i in indices]
+    if len(known) <= _FEW_ROWS:
+        return known
+
+    def through_a_loop() -> list[Any]:
+        return lax.while_loop(lambda rows: rows[0] > rows[1], lambda rows: [~i for i in rows], known)
+
+    return platforms.choose(cpu=through_a_loop, accelerator=lambda: known)

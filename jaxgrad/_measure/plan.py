@@ -83,11 +83,7 @@ def plan(
 def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     """What one worker sends, on average."""
     method = recipe.method(workers)
-    sent = (
-        count * bytes_per_worker(recipe.compressor(method), x, workers, method)
-        for x, count in distinct(leaves)
-    )
-    return sum(sent) / recipe.every
+    return bytes_per_worker(recipe.compressor(method), leaves, workers, method) / recipe.every
 
 
 def hops_per_step(recipe: Recipe, workers: int) -> float:

@@ -18,11 +18,13 @@ from jaxgrad._measure.traffic import Traffic
 from jaxgrad._recipes import (
     MULOCO_BLOCK,
     MULOCO_EVERY,
+    POOL,
+    WEIGHT_DECAY,
     diloco,
     muloco,
     muon,
-    recipe_density,
     recipe_method,
+    recipe_signs,
     shared_rmsprop,
 )
 from jaxgrad._rmsprop import rmsprop
@@ -38,8 +40,14 @@ _RATE_WITH_MOMENTUM = 0.06
 _DILOCO_EVERY = 16
 _WARM_UP = 200
 # As `shared_rmsprop` has them, so that a comparison shows what compression costs and nothing else.
-_RMSPROP: dict[str, Any] = {"decay": 0.999, "eps": 1e-16, "bias_correction": True}
-_RMSPROP_LINE = "jaxgrad.rmsprop(lr, decay=0.999, eps=1e-16, bias_correction=True{})"
+_RMSPROP: dict[str, Any] = {
+    "decay": 0.999,
+    "eps": 1e-16,
+    "bias_correction": True,
+    "weight_decay": WEIGHT_DECAY,
+    "decoupled_weight_decay": True,
+}
+_RMSPROP_LINE = f"jaxgrad.rmsprop(lr, {', '.join(f'{name}={value}' for name, value in _RMSPROP.items())}{{}})"
 _ADAMW_LINE = "optax.adamw(lr, weight_decay=0.1)"
 _WITH_ADAMW: dict[str, Any] = {"rate_factor": 0.5, "momentum": _MOMENTUM}
 
@@ -138,7 +146,7 @@ _TABLE = (
         "shared_rmsprop",
         f'jaxgrad.shared_rmsprop(lr, axis_name="{AXIS}")',
         lambda lr, _: shared_rmsprop(lr, axis_name=AXIS),
-        lambda method: top_k(density=recipe_density(method), bits=1),
+        recipe_signs,
         recipe_method,
     ),
     _of_gradients("cast", 'jaxgrad.cast("bfloat16")', cast("bfloat16"), method=_fewest_bytes),
@@ -166,7 +174,7 @@ _TABLE = (
     ),
 )
 
-_SIGNS = error_feedback(top_k(density=0.015, bits=1))
+_SIGNS = error_feedback(recipe_signs("all_gather"))
 _POWER = error_feedback(low_rank(1))
 _EXACT = error_feedback(top_k(density=0.003))
 _ONE_BIT = error_feedback(quantize(1))
@@ -199,7 +207,8 @@ _FOR_COMPARISON = (
     Recipe(
         "shared_adamw",
         f"optax.chain({_ADAMW_LINE}, jaxgrad.share("
-        f'jaxgrad.error_feedback(jaxgrad.top_k(density=0.015, bits=1)), axis_name="{AXIS}"{{method}}))',
+        f"jaxgrad.error_feedback(jaxgrad.top_k(density=0.0175, bits=1, pool={POOL})), "
+        f'axis_name="{AXIS}"{{method}}))',
         lambda lr, method: optax.chain(_adamw(lr), share(_SIGNS, axis_name=AXIS, method=method)),
         lambda _: _SIGNS,
         recipe_method,

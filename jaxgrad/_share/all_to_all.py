@@ -17,10 +17,15 @@ from jaxgrad._share.routes import Team, unpack_all
 
 
 def slice_of(leaf: Leaf, workers: int, index: Any = 0, sender: Any = 0) -> Leaf:
-    """One slice of a leaf. Indices from `workers` up name the slices of the second compression."""
+    """One slice of a leaf."""
     return dataclasses.replace(
         leaf, shape=(-(-leaf.size // workers),), _slices=workers, _slice=index, _worker=sender
     )
+
+
+def sum_of(leaf: Leaf, workers: int, owner: Any = 0) -> Leaf:
+    """The workers' sum of one slice. Its index follows those of the slices, so its random numbers are its own."""
+    return dataclasses.replace(slice_of(leaf, workers, workers + owner, owner), _summed=True)
 
 
 def _columns(x: Array, workers: int) -> Array:
@@ -76,20 +81,20 @@ def by_all_to_all(group: Group, team: Team) -> Route[Outcome]:
         summed = add_all(
             lax.dynamic_index_in_dim(_columns(total, n), me, 1, keepdims=False), decode, payloads
         )
-        second = slice_of(leaf, n, n + me, me)
+        second = sum_of(leaf, n, me)
         payload, _, finite = compress(summed, state, second)
         return scheme.pack(payload, second), finite, add(summed, scheme.expand(payload, second), -1)
 
     packed, finite, errors = group.map_totals(reduce_slice, incoming, group.states)
     gathered, flags = yield Gather((packed, finite & group.finite & jnp.all(flags, axis=0)))
     finite = jnp.all(flags, axis=0)
-    results, kept = unpack_all(group, gathered, slice_of(group.leaf, n))
+    results, kept = unpack_all(group, gathered, sum_of(group.leaf, n))
 
     def finish(
         leaf: Leaf, source: Source, finite: Array, own: Any, error: Array, results: Any, state: Any
     ) -> Any:
         commit = finite & team.active
-        slices = jax.vmap(lambda p, i: scheme.expand(p, slice_of(leaf, n, n + i, i)))(results, everyone)
+        slices = jax.vmap(lambda p, i: scheme.expand(p, sum_of(leaf, n, i)))(results, everyone)
         exact = add(background(source, finite), _interleave(slices, leaf), team.factor)
         # This worker's slice now holds the second error. The others lose what was sent of them.
         columns = jnp.where(commit & (everyone == me), error[:, None], _columns(source.total, n))

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad import _checks
+from jaxgrad._kernels.schedule import LARGE, stored
 from jaxgrad._share.inner import select
 from jaxgrad._share.window import open_window
 from jaxgrad._train.batches import Uneven, batch_size
@@ -159,6 +160,7 @@ class _Program:
     ) -> tuple[TrainState, Metrics, Metrics]:
         layout = self.layout
         params, opt_state, model_state, key = drop_axis(state[1:])
+        params = stored(params)
         if key is not None:
             key = jax.random.fold_in(jax.random.wrap_key_data(key), state.step)
             key = jax.random.fold_in(key, lax.axis_index(layout.mesh.axis_names))
@@ -169,7 +171,7 @@ class _Program:
         # Equal weights change nothing in one exchange, but batches of different sizes can meet in a window.
         if not isinstance(result.weight, float) or open_window(opt_state) is not None:
             extra = {**extra, "weight": result.weight}
-        state = self._apply(state, result.grads, dims, extra)
+        state = self._apply(state, params, result.grads, dims, extra)
         step = optax.safe_increment(state.step)
         return state._replace(step=step, model_state=add_axis(result.model_state)), *reported
 
@@ -178,21 +180,20 @@ class _Program:
         is_open = open_window(drop_axis(state.opt_state))
         if is_open is None:
             return state
-        zeros = jax.tree.map(jnp.zeros_like, drop_axis(state.params))
-        flushed = self._apply(state, zeros, dims, {"weight": 0.0, "flush": True})
+        before = drop_axis(state.params)
+        flushed = self._apply(
+            state, before, jax.tree.map(jnp.zeros_like, before), dims, {"weight": 0.0, "flush": True}
+        )
         params, opt_state = select(is_open & flush, flushed[1:3], state[1:3])
         return state._replace(params=self.layout.agree_within(params, dims), opt_state=opt_state)
 
     def _apply(
-        self, state: TrainState, grads: Any, dims: list[int | None], extra: dict[str, Any]
+        self, state: TrainState, params: Any, grads: Any, dims: list[int | None], extra: dict[str, Any]
     ) -> TrainState:
         layout = self.layout
-        params, opt_state = drop_axis((state.params, state.opt_state))
-        if layout.shard_params:
-            grads, params = layout.per_device((grads, params))
-        updates, opt_state = self.tx.update(grads, opt_state, params, **extra)
-        # Added with the worker axis on: across a reshape, XLA would copy the parameters to update them.
-        params = optax.apply_updates(state.params, add_axis(updates))
+        grads, seen = layout.per_device((grads, params)) if layout.shard_params else (grads, params)
+        updates, opt_state = self.tx.update(grads, drop_axis(state.opt_state), seen, **extra)
+        params = jax.tree.map(_add_in_place, state.params, params, updates)
         return state._replace(params=layout.agree_within(params, dims), opt_state=add_axis(opt_state))
 
     def _merge_within(self, result: Result, dims: list[int | None]) -> Result:
@@ -247,6 +248,14 @@ class _Program:
             f"jaxgrad.share(axis_name={self.layout.axis_name!r}), or use jaxgrad.shared_rmsprop.",
             stacklevel=3,
         )
+
+
+def _add_in_place(block: jax.Array, param: jax.Array, update: jax.Array) -> Any:
+    """Updates `block`, which is `param` with the worker axis. Across a reshape, XLA would go through a copy."""
+    if param.size <= LARGE:
+        return optax.apply_updates(block, add_axis(update))
+    # A weight decay reads `param`, so it is stored on its way in, and here on its way out.
+    return add_axis(stored(optax.apply_updates(param, update)))
 
 
 def _key_data(key: Any) -> jax.Array | None:

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -55,6 +56,35 @@ def test_leaves_that_share_code_stay_apart(size, platform):
     for x, out, residual in zip(leaves, outputs, state.residual, strict=True):
         np.testing.assert_array_equal(out, by_stable_sort(x.ravel(), 20).reshape(x.shape))
         np.testing.assert_array_equal(out + residual, x)
+
+
+@pytest.mark.parametrize("size", [60, 40_000])
+def test_small_leaves_of_one_dtype_compete_in_a_pool(size, platform):
+    small = [heavy_tailed(0, size), 2 * heavy_tailed(1, 2, size // 2), heavy_tailed(2, 7), np.float32(99)]
+    apart = [
+        heavy_tailed(3, size + 1),
+        heavy_tailed(4, 30).astype(jnp.bfloat16),
+        np.zeros((0, 2), np.float32),
+    ]
+    leaves = [small[0], *apart, *small[1:]]
+    tx = jg.error_feedback(jg.top_k(20, pool=size))
+    outputs, state = jax.jit(tx.update)(leaves, tx.init(leaves))
+
+    joined = np.concatenate([np.ravel(x) for x in (outputs[0], *outputs[4:])])
+    np.testing.assert_array_equal(joined, by_stable_sort(np.concatenate([x.ravel() for x in small]), 20))
+    for x, out in zip(apart[:2], outputs[1:3], strict=True):
+        np.testing.assert_array_equal(out, by_stable_sort(x, 20))
+    for x, out, residual in zip(leaves, outputs, state.residual, strict=True):
+        assert (out.shape, out.dtype, residual.shape) == (x.shape, x.dtype, x.shape)
+        np.testing.assert_array_equal(out + residual, x)
+
+
+def test_a_nan_shows_in_its_whole_pool_and_is_not_kept():
+    leaves = [np.array([1, np.nan], np.float32), np.ones(2, np.float32), np.ones(3, np.float32)]
+    tx = jg.error_feedback(jg.top_k(1, pool=2))
+    outputs, state = tx.update(leaves, tx.init(leaves))
+    np.testing.assert_array_equal(np.concatenate(outputs), [np.nan] * 4 + [1, 0, 0])
+    np.testing.assert_array_equal(np.concatenate(state.residual), [0] * 5 + [1, 1])
 
 
 def test_the_codec_decodes_what_the_transformation_returns():

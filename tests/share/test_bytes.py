@@ -6,13 +6,14 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
 import jaxgrad as jg
 from examples.own_codec import ScaledSign
 from jaxgrad._share import accounting
-from tests.workers import AXIS, on_workers, stacked
+from tests.workers import AXIS, Team, heavy_tailed, on_workers, stacked
 
 LEAF = jax.ShapeDtypeStruct((1000, 1000), jnp.float32)
 N = 1_000_000
@@ -57,6 +58,31 @@ def test_signs_at_one_and_a_half_percent_take_under_ten_bits_each():
     ((path, entries, size),) = accounting.leaf_payloads(tx, {"w": LEAF})
     assert (path, entries) == ("['w']", N)
     assert 9 <= 8 * size / 15_000 <= 10
+
+
+@pytest.mark.parametrize("method", ["all_gather", "all_to_all"])
+def test_a_pool_costs_what_one_leaf_of_its_size_does(method):
+    pooled = jg.error_feedback(jg.top_k(density=0.02, bits=1, pool=1000))
+    tx = jg.share(pooled, axis_name=AXIS, method=method)
+    params = [jnp.zeros(size) for size in (1000, 5000, *[100] * 90)]
+    joined = [jnp.zeros(10_000), jnp.zeros(5000)]
+    sent = traffic_of(tx, params).bytes_per_worker
+    assert sent == traffic_of(tx, joined).bytes_per_worker
+    assert sent == pytest.approx(accounting.bytes_per_worker(pooled, params, 4, method), rel=0.1)
+    rows, whole = (jg.payloads(tx, tree).leaves for tree in (params, joined))
+    assert [row.entries for row in rows] == [x.size for x in params]
+    assert [row.payload_bytes for row in rows[:2]] == [whole[0].payload_bytes / 10, whole[1].payload_bytes]
+
+
+def test_the_sum_has_a_density_of_its_own():
+    compressor = jg.error_feedback(jg.top_k(density=0.01, sum_density=0.025))
+    tx = jg.share(compressor, axis_name=AXIS, method="all_to_all")
+    grads = heavy_tailed(0, 4, 4000)
+    assert np.count_nonzero(Team(tx, grads[0], 4)(grads), axis=1).tolist() == [100] * 4
+    sent = traffic_of(tx, LEAF).bytes_per_worker
+    bits = sum(index_bits(k) + 32 * k for k in (10_000, 25_000))
+    assert sent == pytest.approx(3 / 4 * bits / 8, rel=0.02)
+    assert sent == pytest.approx(accounting.bytes_per_worker(compressor, LEAF, 4, "all_to_all"), rel=0.002)
 
 
 MIXED = jg.per_leaf({1: None, 2: jg.top_k(2)}, lambda tree: jax.tree.map(lambda x: x.ndim, tree))
