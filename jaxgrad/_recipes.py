@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
@@ -16,6 +16,7 @@ from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.quantize import quantize
 from jaxgrad._compress.top_k import top_k
 from jaxgrad._dtypes import is_numeric, narrow, widen
+from jaxgrad._kernels.varying import varying_axes
 from jaxgrad._rmsprop import decay_weights, in_wide_dtype, scale_by_rate, scale_by_rmsprop
 from jaxgrad._share import axes
 from jaxgrad._share.exchange import as_weight
@@ -98,8 +99,10 @@ def shared_rmsprop(
         elif _checks.is_traced(shrinkage) or shrinkage:
             # The exchange counts the steps that had any weight, just as the schedule does.
             rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-            counted: Any = new_state
-            out = _shrink(out, params, jnp.where(counted.count > state.count, rate, 0), shrinkage)
+            if extra.get("weight") is not None:
+                counted: Any = new_state
+                rate = jnp.where(counted.count > state.count, rate, 0)
+            out = _shrink(out, params, rate, shrinkage, names)
         return out, new_state
 
     # A worker without data leaves its statistics alone, but keeps pace with the others' schedule.
@@ -118,11 +121,16 @@ def shared_rmsprop(
     return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
-def _shrink(updates: Any, params: Any, rate: Any, weight_decay: Any) -> Any:
+def _shrink(updates: Any, params: Any, rate: Any, weight_decay: Any, names: tuple[Hashable, ...]) -> Any:
     """`updates − rate · weight_decay · params`."""
     if params is None:  # Fine only if the decay is zero, and `decay_weights` sees to that.
         return decay_weights(weight_decay).update(updates, optax.EmptyState())[0]
     fraction = rate * weight_decay
+    # It comes from each worker's own state, so `shard_map` cannot know that it is the same on all. Where the workers
+    # hold one copy of the parameters, they exchange it to show that.
+    common = {name for p in jax.tree.leaves(params) for name in set(names) - varying_axes(p)}
+    if unknown := tuple(name for name in names if name in common & varying_axes(fraction)):
+        fraction = lax.pmax(fraction, unknown)
     return jax.tree.map(lambda u, p: _less(u, p, fraction) if is_numeric(u) else u, updates, params)
 
 

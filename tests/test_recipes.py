@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from tests.workers import AXIS, Team, heavy_tailed, row
+from tests.workers import AXIS, Team, heavy_tailed, mesh_of, row, stacked
 
 WIDTH, STEPS = 64, 1024
 feedback = jg.error_feedback
@@ -108,6 +108,20 @@ def test_weight_decay_follows_the_schedule_and_is_not_compressed():
             (decayed(step) - plain(step))[1], -schedule(count) * 0.5 * params, atol=1e-6
         )
     chex.assert_trees_all_equal(decayed.state, plain.state)
+
+
+@pytest.mark.parametrize(("rate", "extra"), [(0.1, {}), (schedule, {}), (0.1, {"weight": 2.0})])
+def test_weight_decay_keeps_replicated_parameters_replicated(rate, extra):
+    tx, params = jg.shared_rmsprop(rate, axis_name=AXIS), jnp.ones(3)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(2), in_specs=(jax.P(AXIS), jax.P(AXIS), jax.P()), out_specs=jax.P())
+    def update(grads, state, params):
+        return tx.update(grads[0], row(state), params, **extra)[0]
+
+    np.testing.assert_allclose(
+        update(jnp.zeros((2, 3)), stacked(tx.init(params), 2), params), -0.01, rtol=1e-6
+    )
 
 
 def test_weight_decay_needs_the_parameters():
