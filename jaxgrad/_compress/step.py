@@ -119,7 +119,8 @@ def _groups(
     arrays: list[Any],
     residuals: list[Any],
     states: list[Any],
-    facts: dict[str, Any],
+    count: Array,
+    worker: Any,
     gain: Any,
     active: Any,
 ) -> list[Group]:
@@ -128,15 +129,14 @@ def _groups(
         zip(arrays, residuals, rules, strict=True)
     ):
         if array is not None and (found := describe(array, scheme)):
-            alike.setdefault((found[0], feedback, found[1], pools.kind_of(array, residual)), []).append(
-                position
-            )
+            kind = pools.kind_of(array, residual)
+            alike.setdefault((found[0], feedback, found[1], kind), []).append(position)
 
     return [
         make_group(
             scheme,
             feedback,
-            dataclasses.replace(leaf, **facts),
+            dataclasses.replace(leaf, _step=count, _worker=worker),
             positions,
             jax.tree.map(_as_real, [(arrays[i], residuals[i]) for i in positions]),
             [states[i] for i in positions],
@@ -176,9 +176,7 @@ def apply(
     pooled = pools.find_pools(by_leaf, leaves, residuals)
     arrays, residuals = pools.join(pooled, leaves), pools.join(pooled, residuals)
     outputs = list(arrays)
-    groups = _groups(
-        by_leaf, arrays, residuals, states, {"_step": state.count, "_worker": worker}, gain, active
-    )
+    groups = _groups(by_leaf, arrays, residuals, states, state.count, worker, gain, active)
     outcomes = route(groups)
     for group, outcome in zip(groups, outcomes, strict=True):
         new_states = jax.vmap(optax.tree.where)(outcome.commit, outcome.states, group.states)
