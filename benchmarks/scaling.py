@@ -1,6 +1,5 @@
 """Compile time and memory of `shared_rmsprop`, and how they grow with the model."""
 
-import statistics
 import time
 from typing import Any
 
@@ -15,6 +14,7 @@ from benchmarks.report import Row
 from benchmarks.timing import donating, race
 
 _AXIS = "workers"
+_ROUNDS = 5
 
 
 def _mapped(tx: optax.GradientTransformation, workers: int) -> tuple[Any, jax.NamedSharding]:
@@ -28,20 +28,24 @@ def _mapped(tx: optax.GradientTransformation, workers: int) -> tuple[Any, jax.Na
     return jax.shard_map(update, mesh=mesh, in_specs=rows, out_specs=rows), jax.NamedSharding(mesh, rows)
 
 
-def _compile(tx: optax.GradientTransformation, params: Any, workers: int) -> tuple[float, float]:
-    """The median ms to trace and compile a donated update with no cache, and its temporary MB on one worker."""
+def _compile_once(tx: optax.GradientTransformation, params: Any, workers: int) -> tuple[float, float]:
     update, sharding = _mapped(tx, workers)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((workers, *x.shape), x.dtype, sharding=sharding),
         (params, jax.eval_shape(tx.init, params), params),
     )
-    times = []
-    for _ in range(3):
-        jax.clear_caches()
-        start = time.perf_counter()
-        compiled = jax.jit(update, donate_argnums=(0, 1)).lower(*shapes).compile()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times), compiled.memory_analysis().temp_size_in_bytes / 1e6
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(update, donate_argnums=(0, 1)).lower(*shapes).compile()
+    return 1e3 * (time.perf_counter() - start), compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def _compile(cases: list[tuple[optax.GradientTransformation, Any]], workers: int) -> np.ndarray:
+    """The median ms to trace and compile each donated update with no cache, and its temporary MB on one worker.
+
+    The cases take turns, so that noise hits all alike.
+    """
+    return np.median([[_compile_once(*case, workers) for case in cases] for _ in range(_ROUNDS)], axis=0).T
 
 
 def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: int) -> list[Row]:
@@ -51,7 +55,7 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
     models = [
         [np.resize(inputs.heavy_tailed()[i:], size) for i in range(count)] for count, size in (small, large)
     ]
-    compile_times, memories = zip(*(_compile(tx, params, workers) for params in models), strict=True)
+    compile_times, memories = _compile([(tx, params) for params in models], workers)
 
     def spread(tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * workers), sharding), tree)
@@ -78,8 +82,8 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
 def rows() -> list[Row]:
     """On two workers, or on one if there is only one device."""
     workers, params = min(2, jax.device_count()), gpt2.shapes()
-    ours, memory = _compile(jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS), params, workers)
-    theirs, _ = _compile(optax.rmsprop(0.01), params, workers)
+    contenders = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS), optax.rmsprop(0.01)
+    (ours, theirs), (memory, _) = _compile([(tx, params) for tx in contenders], workers)
     megabytes = sum(4 * x.size for x in params.values()) / 1e6
     return [
         Row("Compiling for GPT-2's 148 leaves", ours, "`optax.rmsprop`", theirs, at_most=10),

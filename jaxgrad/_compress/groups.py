@@ -14,7 +14,7 @@ from jaxgrad._compress.intake import take_in
 from jaxgrad._compress.rules import Feedback
 from jaxgrad._compress.scheme import Scheme
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.schedule import LARGE, after, hidden, stored
+from jaxgrad._kernels.schedule import LARGE, after, hidden, is_cpu, stored
 
 
 def stack(trees: Sequence[Any]) -> Any:
@@ -22,12 +22,16 @@ def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *rows: jnp.stack(rows), *trees)
 
 
-@jax.jit
+def _row_of(x: Array, index: Any) -> Array:
+    # Not `dynamic_index_in_dim`, which is a call of its own for the partitioner to work through.
+    start = [index] + [np.zeros((), jnp.result_type(index))] * (x.ndim - 1)
+    return lax.squeeze(lax.dynamic_slice(x, start, (1, *x.shape[1:]), allow_negative_indices=False), [0])
+
+
+@jax.jit(inline=True)
 def row(tree: Any, index: Any) -> Any:
     """One row of a stacked tree."""
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False), tree
-    )
+    return jax.tree.map(lambda x: _row_of(x, index), tree)
 
 
 class Source(NamedTuple):
@@ -106,10 +110,11 @@ class Group:
             position, finite, rows = row((self.positions, finite, stacked), index)
             return fn(self._at(position), source, finite, *rows)
 
-        results = []
+        results, on_cpu = [], is_cpu()
         for index, source in zip(indices, self.sources, strict=True):
             # One after another, so that the caller can apply an output and the next can reuse its buffer.
-            results.append(one(index, source, after(finite, results[-1][0]) if results else finite, stacked))
+            ready = after(finite, results[-1][0] if results else source.total, on_cpu)
+            results.append(one(index, source, ready, stacked))
         return results
 
 

@@ -36,7 +36,7 @@ def take_in(
     x = update.astype(dtype)
     if gain is not None:
         x = jnp.where(gain == 0, 0, x * gain.astype(dtype))
-    square = jnp.vdot(x, x)
+    square = lax.dot(x, x)
     if x.size <= _CACHED:
         finite = all_finite(x)
     else:  # The norm settles it and saves a pass, unless huge values made it overflow.
@@ -48,5 +48,5 @@ def take_in(
         return Intake(x, finite, square)
     residual = residual.astype(dtype)
     largest = jnp.finfo(dtype).max
-    total = jnp.clip(x + (residual if decay is None else residual * decay), -largest, largest)
-    return Intake(jnp.where(finite & active, total, residual), finite, square)
+    total = lax.clamp(-largest, x + (residual if decay is None else residual * decay).astype(dtype), largest)
+    return Intake(lax.select(finite & active, total, residual), finite, square)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxgrad._compress.codec import Leaf
 from jaxgrad._compress.decoded import Decoded, Sparse, add, only_if
@@ -52,7 +53,8 @@ def count_kept(group: Group, payloads: Any) -> Array:
 
 def background(source: Source, finite: Array) -> Array:
     """What the received values are added to: zeros, or NaN if any sender's leaf was not finite."""
-    return jnp.full(source.total.shape, jnp.where(finite, 0, jnp.nan), source.total.dtype)
+    zero, nan = np.array([0, np.nan], source.total.dtype)
+    return lax.broadcast(lax.select(finite, zero, nan), source.total.shape)
 
 
 def less(total: Array, sent: Decoded, commit: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxgrad._kernels.magnitudes import pad_to_multiple
 from jaxgrad._kernels.varying import vary_like
 
 WORD = 32
-_SPARSE = 8  # Words for each set bit, above which it pays to skip the empty ones.
+_SPARSE = 3  # Words for each set bit, above which it pays to skip the empty ones.
 
 
 def word_count(count: int, width: int = 1) -> int:
@@ -59,32 +59,37 @@ def count_below(indices: Array, size: int) -> Array:
 
 
 def take(x: Array, indices: Array) -> Array:
-    """`x[indices]`, where an index past the end reads the last entry."""
-    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
+    """`x[indices]` of a vector, but far sooner traced. An index past the end reads the last entry."""
+    numbers = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+    return lax.gather(x, lax.expand_dims(indices, [-1]), numbers, (1,), mode="clip")
 
 
-def _positions_in_turn(words: Array, capacity: int) -> tuple[Array, Array]:
-    """Two loops without branches, each so small that XLA on CPU turns it into one tight kernel."""
-    zero = vary_like(np.uint32(0), words)
+def _positions_in_turn(words: Array, capacity: int, fill: int) -> Array:
+    """One loop without branches, so small that XLA on CPU turns it into one tight kernel."""
+    # A round costs more than a bit does, so it takes two if the words are full enough.
+    at_a_time = 2 if capacity >= words.size else 1
+    zero, one, unused = np.uint32(0), np.uint32(1), np.int32(fill)
 
-    def word_at(index: Array) -> Array:
-        return lax.dynamic_index_in_dim(words, index, keepdims=False, allow_negative_indices=False)
+    def one_round(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        words_read, word, slot, positions = carry
+        before_word, found = words_read * WORD - (WORD + 1), []
+        for _ in range(at_a_time):
+            any_left, less = word != zero, word - one
+            position = before_word + lax.population_count(word ^ less)
+            found.append((lax.select(any_left, position.astype(np.int32), unused), slot))
+            word, slot = word & less, slot + any_left
+        for position, at in reversed(
+            found
+        ):  # Backwards, because a write past the end lands in the last slot.
+            positions = lax.dynamic_update_slice(
+                positions, position[None], [at], allow_negative_indices=False
+            )
+        following = lax.dynamic_slice(words, [words_read], [1], allow_negative_indices=False).reshape(())
+        emptied = word == zero
+        return words_read + emptied, lax.select(emptied, following, word), slot, positions
 
-    # Each word writes its number, from 1, at the slot of its first set bit. The next overwrites an empty one's.
-    def mark(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        slot, marks = carry
-        number = jnp.asarray(index + 1, jnp.uint32)
-        marks = lax.dynamic_update_index_in_dim(marks, number, slot, 0, allow_negative_indices=False)
-        return slot + lax.population_count(word_at(index)), marks
-
-    def emit(carry: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], Array]:
-        home = jnp.maximum(carry[0], number)
-        word = jnp.where(number > 0, word_at(home - 1), carry[1])
-        lowest = lax.population_count(~word & (word - 1))
-        return (home, word & (word - 1)), (home - 1) * WORD + lowest
-
-    count, marks = lax.fori_loop(0, words.size, mark, (zero, jnp.full(capacity + 1, zero)))
-    return lax.scan(emit, (zero, zero), marks[:capacity])[1], count
+    first = vary_like((zero, zero, zero, lax.full((capacity,), unused)), words)
+    return lax.while_loop(lambda carry: (carry[0] <= words.size) & (carry[2] < capacity), one_round, first)[3]
 
 
 def _last_that(holds: Callable[[Array], Array], end: int, zeros: Array) -> Array:
@@ -92,12 +97,13 @@ def _last_that(holds: Callable[[Array], Array], end: int, zeros: Array) -> Array
     steps = np.uint32(1) << np.arange((end - 1).bit_length(), dtype=np.uint32)[::-1]
 
     def one(found: Array, step: Array) -> tuple[Array, None]:
-        return lax.select(holds(found + step), found + step, found), None
+        further = lax.add(found, step)
+        return lax.select(holds(further), further, found), None
 
     return lax.scan(one, zeros, jnp.asarray(steps), unroll=True)[0] if steps.size else zeros
 
 
-def _positions_at_once(words: Array, capacity: int) -> tuple[Array, Array]:
+def _positions_at_once(words: Array, capacity: int, fill: int) -> Array:
     """Every slot finds its word, and then its bit, by binary search."""
     slots = jnp.arange(capacity, dtype=jnp.uint32)
     ends = jnp.cumsum(lax.population_count(words), dtype=jnp.uint32)
@@ -105,7 +111,7 @@ def _positions_at_once(words: Array, capacity: int) -> tuple[Array, Array]:
     home = _last_that(lambda index: take(ends, index - 1) <= slots, words.size, zeros)
     word, at_or_above = take(words, home), take(ends, home) - slots
     bit = _last_that(lambda bit: lax.population_count(word >> bit) >= at_or_above, WORD, zeros)
-    return home * WORD + bit, ends[-1]
+    return jnp.where(slots < ends[-1], (home * WORD + bit).astype(jnp.int32), fill)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -120,9 +126,8 @@ def set_positions(words: Array, capacity: int, fill: int) -> Array:
         occupied = jnp.where(homes < words.size, take(words, homes), 0)
         found = set_positions(occupied, capacity, -1)
         return jnp.where(found >= 0, take(homes, found // WORD) * WORD + found % WORD, fill)
-    # Batched, the loops would no longer be small, and thirty times slower.
-    in_turn = jax.custom_batching.sequential_vmap(functools.partial(_positions_in_turn, capacity=capacity))
-    positions, count = platforms.choose(
-        cpu=lambda: in_turn(words), accelerator=lambda: _positions_at_once(words, capacity)
+    # Batched, the loop would no longer be small, and thirty times slower.
+    in_turn = jax.custom_batching.sequential_vmap(lambda words: _positions_in_turn(words, capacity, fill))
+    return platforms.choose(
+        cpu=lambda: in_turn(words), accelerator=lambda: _positions_at_once(words, capacity, fill)
     )
-    return jnp.where(jnp.arange(capacity, dtype=jnp.uint32) < count, positions.astype(jnp.int32), fill)

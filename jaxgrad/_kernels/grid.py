@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad._kernels.magnitudes import max_magnitude, pad_to_multiple, sum_unit_magnitudes
+from jaxgrad._kernels.magnitudes import max_magnitude, mean_magnitude, pad_to_multiple, sum_unit_magnitudes
 
 
 def code_dtype(width: int) -> np.dtype:
@@ -22,6 +22,8 @@ def _blocks(x: Array, block_size: int) -> Array:
 
 def _spread(scales: Array, block_size: int, size: int) -> Array:
     """Each block's scale at each of its entries. The entries stay flat, or XLA would not work on them in place."""
+    if scales.size == 1:
+        return lax.broadcast_in_dim(scales, (size,), [0])
     return jnp.repeat(scales, block_size)[:size]
 
 
@@ -37,6 +39,8 @@ def to_codes(
         count: How many entries of a single block are in use, if the rest are zeros that pad it.
         noise: Uniform in [0, 1), to round at random. Without it, values go to the nearest level.
     """
+    if width == 1 and count is not None:
+        return (x < 0).astype(code_dtype(1)), mean_magnitude(x, count)[None]
     largest = max_magnitude(_blocks(x, block_size))
     # In units of the largest magnitude, nothing below can overflow or underflow. XLA stores what it divides, so
     # this multiplies by a reciprocal. `factor` keeps that of the largest floats from underflowing, and it is
@@ -46,9 +50,8 @@ def to_codes(
     reciprocal = (1 + info.eps) / jnp.where(largest > 0, largest * factor, 1)
     unit = jnp.clip(x * _spread(factor, block_size, x.size) * _spread(reciprocal, block_size, x.size), -1, 1)
     if width == 1:
-        if count is None:
-            count = jnp.minimum(x.size - block_size * jnp.arange(largest.size), block_size)
-        mean = sum_unit_magnitudes(_blocks(unit, block_size)) / jnp.maximum(count, 1).astype(x.dtype)
+        lengths = jnp.minimum(x.size - block_size * jnp.arange(largest.size), block_size)
+        mean = sum_unit_magnitudes(_blocks(unit, block_size)) / lengths.astype(x.dtype)
         return (x < 0).astype(code_dtype(1)), mean * largest
     levels = _levels(width)
     exact = unit * levels
@@ -63,7 +66,7 @@ def from_codes(codes: Array, width: int, block_size: int, scales: Array) -> Arra
     """The values that `to_codes` stands for."""
     scale = _spread(scales, block_size, codes.size)
     if width == 1:
-        return jnp.where(codes == 1, -scale, scale)
+        return lax.select(codes == 1, -scale, scale)
     levels = _levels(width)
     level = (codes.astype(jnp.int32) - levels).astype(scale.dtype)
     step = scale.dtype.type(1 / levels)

@@ -43,6 +43,13 @@ def sum_unit_magnitudes(x: Array) -> Array:
     return jnp.sum(jnp.sum(fixed, axis=-2, dtype=jnp.int32).astype(x.dtype), axis=(-2, -1)) * 2.0**-26
 
 
+def mean_magnitude(x: Array, count: Array) -> Array:
+    """`Σ|x| / count` for a vector, without overflow. On CPU a library does both sums, so little is compiled."""
+    count, shrink = jnp.maximum(count, 1).astype(x.dtype), 2.0**-32
+    plain, shrunk = jnp.sum(jnp.abs(x)) / count, jnp.sum(jnp.abs(x) * shrink) / count
+    return jnp.where(jnp.isfinite(plain), plain, jnp.minimum(shrunk / shrink, jnp.finfo(x.dtype).max))
+
+
 def all_finite(x: Array) -> Array:
     """Whether a non-empty float array holds no NaN or inf."""
     # The differences are all zero or include a NaN. On CPU a library sums them, so nothing is compiled for it.

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.varying import vary_like, varying_axes
+from jaxgrad._kernels.varying import varying_axes
 
 T = TypeVar("T")
 
@@ -25,20 +27,25 @@ _FEW_ROWS = 2
 
 def _never(x: Array) -> Array:
     """False, in a way that XLA can only learn from `x`."""
-    first = x[(0,) * x.ndim].real
-    return (first > 1) & (first < 0)
+    return x[(0,) * x.ndim].real > np.inf
 
 
-@jax.custom_jvp
-@jax.jit
-def _through_a_loop(arrays: list[Array]) -> list[Array]:
-    def loop() -> list[Array]:
-        return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], arrays)
-
-    return platforms.choose(cpu=loop, accelerator=lambda: arrays)
+def _through_a_loop(*arrays: Array) -> list[Array]:
+    if any(jax.typeof(arrays[0]).sharding.spec):  # Over an explicit mesh axis, no single entry can be read.
+        return list(arrays)
+    return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], list(arrays))
 
 
-_through_a_loop.defjvps(lambda tangents, results, arrays: tangents)
+# The identity. A model needs several for each leaf, and a primitive is far cheaper to compile than a conditional
+# on the platform. It also keeps `vmap` and `grad` out of the loop.
+_fence = Primitive("fence")
+_fence.multiple_results = True
+_fence.def_impl(lambda *arrays: arrays)
+_fence.def_abstract_eval(lambda *types: types)
+ad.primitive_jvps[_fence] = lambda arrays, tangents: (_fence.bind(*arrays), list(tangents))
+batching.primitive_batchers[_fence] = lambda arrays, axes: (_fence.bind(*arrays), axes)
+mlir.register_lowering(_fence, lambda context, *arrays: arrays)
+mlir.register_lowering(_fence, mlir.lower_fun(_through_a_loop), platform="cpu")
 
 
 def stored(tree: T) -> T:
@@ -55,15 +62,19 @@ def stored(tree: T) -> T:
         if x.size > LARGE and jnp.issubdtype(x.dtype, jnp.inexact):
             alike.setdefault(varying_axes(x), []).append(i)
     for places in alike.values():
-        for i, x in zip(places, _through_a_loop([leaves[i] for i in places]), strict=True):
+        for i, x in zip(places, _fence.bind(*(leaves[i] for i in places)), strict=True):
             leaves[i] = x
     return structure.unflatten(leaves)
 
 
-@jax.jit
-def after(flag: Array, earlier: Array) -> Array:
-    """`flag`, but not before `earlier` is computed."""
-    return platforms.choose(cpu=lambda: flag & ~_never(earlier), accelerator=lambda: vary_like(flag, earlier))
+def is_cpu() -> Array:
+    """Whether the program runs on a CPU. XLA sees a constant."""
+    return platforms.choose(cpu=lambda: jnp.array(True), accelerator=lambda: jnp.array(False))
+
+
+def after(flag: Array, earlier: Array, when: Array) -> Array:
+    """`flag`, but not before `earlier` is computed if the constant `when` is true."""
+    return flag & ~(when & _never(earlier))
 
 
 def hidden(indices: Iterable[int]) -> list[Any]:

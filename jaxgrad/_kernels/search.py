@@ -4,7 +4,7 @@ Entries are ordered by falling magnitude, then by rising index. That order has n
 number of entries, whatever the data. Zeros never pass: a search that runs out of other entries ends with those.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,32 +27,43 @@ class Cut(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """A search between two rounds. Too many entries reach the key `low`, and too few reach `high`."""
+    """A search between two rounds. Too many entries pass the low cut, and too few the high one."""
 
-    size: Array
-    fewest: Array
-    most: Array
-    least_now: Array  # The fewest that end the search in the next round.
-    rounds: Array
-    done: Array
-    key: Array  # With `ties`, the cut to try next.
-    ties: Array
-    low: Array
-    low_count: Array
-    high: Array
-    high_count: Array
-    few_ties: Array  # Once `low` and `high` meet, the search goes on between these two.
-    many_ties: Array
+    size: Any
+    fewest: Any
+    most: Any
+    least_now: Any  # The fewest that end the search in the next round.
+    rounds: Any = 0
+    go_on: Any = 1
+    key: Any = 0  # With `ties`, the cut to try next.
+    ties: Any = 0
+    low_key: Any = 0
+    low_ties: Any = 0
+    low_count: Any = 0
+    high_key: Any = 0
+    high_ties: Any = 0
+    high_count: Any = 0
+
+
+def _with(scalars: Array, **changes: Array) -> Array:
+    """`_Search._replace` on a vector. XLA fuses this into one kernel, where stacking would take one a field."""
+    for name, value in changes.items():
+        is_field = np.array(_Search._fields) == name
+        scalars = lax.select(is_field, lax.broadcast(value.astype(scalars.dtype), scalars.shape), scalars)
+    return scalars
 
 
 def _next_key(s: _Search) -> Array:
-    """A key inside the bracket. Keys go as log(magnitude), and a tail's log(count) is near linear in that."""
+    """A key above the low cut's, up to the high cut's.
+
+    Keys go as log(magnitude), and a tail's log(count) is near linear in that.
+    """
     above, below, target = (jnp.log(n.astype(jnp.float32) + 0.5) for n in (s.low_count, s.high_count, s.most))
-    width = s.high - s.low
-    share = jnp.clip((above - target) / jnp.maximum(above - below, 1e-9), 0, 1)
+    width = s.high_key - s.low_key
+    share = jnp.minimum(jnp.maximum((above - target) / jnp.maximum(above - below, 1e-9), 0), 1)
     step = (share * width.astype(jnp.float32)).astype(width.dtype)
-    step = jnp.where(s.rounds < _INTERPOLATED_ROUNDS, step, width // 2)
-    return s.low + jnp.minimum(jnp.maximum(step, 1), width - 1)
+    step = lax.select(s.rounds < _INTERPOLATED_ROUNDS, step, (width >> 1) + 1)
+    return s.low_key + jnp.minimum(jnp.maximum(step, 1), width)
 
 
 @jax.jit
@@ -62,28 +73,27 @@ def _narrow(scalars: Array, count: Array) -> Array:
     All its numbers come in one vector. XLA then compiles one kernel for it, and reuses that for every search.
     """
     s = _Search(*scalars)
-    many, few = count > s.most, count < s.least_now
-    among_ties = s.high - s.low == 1
-    # A cut that leaves out some ties and passes too few says nothing of its key, only of the next one up.
-    lower_high = few & ~among_ties
-    s = s._replace(
+    many, few = count > s.most, (count < s.least_now) & (s.key > 0)
+    # To pass all the ties of a key is to pass none of the key below.
+    all_ties = s.ties >= s.size
+    bracket = {
+        "low_key": lax.select(many, s.key, s.low_key),
+        "low_ties": lax.select(many, s.ties, s.low_ties),
+        "low_count": lax.select(many, count, s.low_count),
+        "high_key": lax.select(few, s.key - all_ties, s.high_key),
+        "high_ties": lax.select(few, s.ties * ~all_ties, s.high_ties),
+        "high_count": lax.select(few, count, s.high_count),
+    }
+    s, missed = s._replace(**bracket), many | few
+    ties = lax.select(s.low_key == s.high_key, (s.low_ties + s.high_ties + 1) >> 1, s.size)
+    return _with(
+        scalars,
+        **bracket,
         least_now=s.fewest,
         rounds=s.rounds + 1,
-        low=jnp.where(many, s.key, s.low),
-        low_count=jnp.where(many, count, s.low_count),
-        high=jnp.where(lower_high, s.key + (s.ties < s.size), s.high),
-        high_count=jnp.where(lower_high, count, s.high_count),
-        few_ties=jnp.where(few & among_ties, s.ties, s.few_ties),
-        many_ties=jnp.where(many & among_ties, s.ties, s.many_ties),
-    )
-    ties = jnp.where(s.high - s.low == 1, s.few_ties + (s.many_ties - s.few_ties + 1) // 2, s.size)
-    missed = many | (few & (s.key > 0))
-    return jnp.stack(
-        s._replace(
-            done=(~missed).astype(count.dtype),
-            key=jnp.where(missed, _next_key(s), s.key),
-            ties=jnp.where(missed, ties, s.ties),
-        )
+        go_on=missed,
+        key=lax.select(missed, _next_key(s), s.key),
+        ties=lax.select(missed, ties, s.ties),
     )
 
 
@@ -102,7 +112,7 @@ def find_cut(
         accept_fewer_at_guess: Never go below `guess`, however few entries pass it.
     """
     dtype = guess.key.dtype
-    key_at, ties_at, done_at = map(_Search._fields.index, ("key", "ties", "done"))
+    key_at, ties_at, go_on_at = map(_Search._fields.index, ("key", "ties", "go_on"))
     # A window as wide as a block cannot be stepped over by taking ties a block at a time.
     roughly = min(most - fewest, x.size) >= marks.BLOCK
     mark = marks.by_block if roughly else marks.exactly
@@ -113,18 +123,16 @@ def find_cut(
         words = mark(values, scalars[key_at], scalars[ties_at].astype(jnp.int32))
         return _narrow(scalars, bits.count_set(words).astype(dtype)), words
 
-    known = dict.fromkeys(_Search._fields, 0) | {
-        "size": x.size,
-        "fewest": fewest,
-        "most": most,
-        "least_now": 0 if accept_fewer_at_guess else fewest,
-        "low_count": x.size,
-        "high": np.iinfo(dtype).max // 2 + 1,
-        "many_ties": x.size,
-    }
-    place = np.arange(len(known))
-    start = jnp.where(place == key_at, guess.key, np.array(list(known.values()), dtype))
-    start = jnp.where(place == ties_at, guess.ties.astype(dtype), start)
+    known = _Search(
+        x.size,
+        fewest,
+        most,
+        least_now=0 if accept_fewer_at_guess else fewest,
+        low_ties=x.size,
+        low_count=x.size,
+        high_key=np.iinfo(dtype).max // 2,
+    )
+    start = _with(jnp.asarray(np.array(known, dtype)), key=guess.key, ties=guess.ties)
     carry = vary_like((start, jnp.zeros(bits.word_count(x.size), jnp.uint32)), (x, guess))
-    end, words = lax.while_loop(lambda carry: carry[0][done_at] == 0, one_round, carry)
+    end, words = lax.while_loop(lambda carry: carry[0][go_on_at] != 0, one_round, carry)
     return Cut(end[key_at], end[ties_at]), marks.in_order(words, x.size) if roughly else words

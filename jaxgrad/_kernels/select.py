@@ -22,14 +22,13 @@ from jaxgrad._kernels.search import Cut, find_cut
 _TINY = 4096
 # Up to this many, the vector stays in cache and searching all of it is as quick as sampling.
 _SMALL = 65536
-_SAMPLE_STRIDE = 64
-_LARGEST_SAMPLE = 65536
+_LEAST_STRIDE = 64
 # The margin on the sample's cut, in standard deviations. It misleads about once in 15,000 calls.
 _MARGIN = 4.0
 
 
-def _cut_at(magnitude: Array, size: int) -> Cut:
-    return Cut(magnitude_keys(magnitude), jnp.array(size))
+def _cut_at(magnitude: Array, ties: Array | int) -> Cut:
+    return Cut(magnitude_keys(magnitude), jnp.array(ties))
 
 
 def _nonzero_among_largest(x: Array, k: int, guess: Cut) -> Array:
@@ -47,23 +46,25 @@ def _whole_blocks(count: int) -> int:
     return count + -count % marks.BLOCK
 
 
-def sample_positions(size: int) -> tuple[Array, int]:
-    """One position in every `stride` entries, at a random offset so that no period in the data lines up.
+def _sample_stride(size: int, k: int) -> int:
+    """Balances the sample, of `size / stride` entries, against its margin, of some `sqrt(k · stride) + stride`."""
+    best = min((size / (_MARGIN * math.sqrt(k))) ** (2 / 3), math.sqrt(size) / _MARGIN)
+    return max(_LEAST_STRIDE, 2 ** round(math.log2(best)))
 
-    The last ones may lie past the end.
-    """
-    stride = max(_SAMPLE_STRIDE, 2 ** math.ceil(math.log2(size / _LARGEST_SAMPLE)))
-    count = _whole_blocks(size // stride)
+
+def sample_positions(size: int, k: int) -> Array:
+    """One position in every `stride` entries, at a random offset so that no period in the data lines up."""
+    stride = _sample_stride(size, k)
+    count = size // stride
     offsets = random_bits.random_bits(random_bits.stream(size), count) & np.uint32(stride - 1)
-    return jnp.arange(count, dtype=jnp.int32) * stride + offsets.astype(jnp.int32), stride
+    return jnp.arange(count, dtype=jnp.int32) * stride + offsets.astype(jnp.int32)
 
 
-def _sample_window(k: int, stride: int) -> tuple[int, int, int]:
-    """The fewest and most sampled entries that should pass the cut, and room for all that then pass it."""
+def _sample_rank(k: int, stride: int) -> tuple[int, int]:
+    """How many sampled entries should pass the cut, and room for all that then pass it."""
     expected = k / stride
-    fewest = math.ceil(expected + _MARGIN * math.sqrt(expected) + _MARGIN)
-    most = fewest + fewest // 32
-    return fewest, most, _whole_blocks(math.ceil(most + _MARGIN * math.sqrt(most) + _MARGIN) * stride)
+    rank = math.ceil(expected + _MARGIN * math.sqrt(expected) + _MARGIN)
+    return rank, _whole_blocks(math.ceil(rank + _MARGIN * math.sqrt(rank) + _MARGIN) * stride)
 
 
 @functools.partial(jax.jit, static_argnames=("k", "batched"))
@@ -88,16 +89,17 @@ def largest(x: Array, k: int, *, batched: bool = False) -> tuple[Array, Array]:
         indices = jnp.sort(jnp.where(magnitude_keys(magnitudes) > 0, indices, size))
         return indices, values_at(indices)
 
-    positions, stride = sample_positions(size)
-    fewest, most, capacity = _sample_window(k, stride)
+    stride = _sample_stride(size, k)
+    rank, capacity = _sample_rank(k, stride)
     if size <= _SMALL or capacity > size // 2:
         indices = _nonzero_among_largest(x, k, _cut_at(x[size // 2], size))
         return indices, values_at(indices)
 
-    sample = values_at(positions)
-    cut, _ = find_cut(sample, fewest, most, _cut_at(sample[0], sample.size))
-    cut = Cut(cut.key, jnp.where(cut.ties < sample.size, cut.ties * stride, size))
-    cut, words = find_cut(x, k, capacity, cut)
+    # On CPU, `top_k` is a whole sort in any other dtype, or if XLA sees that only its last result is wanted.
+    sample = jnp.abs(bits.take(x, sample_positions(size, k))).astype(jnp.float32)
+    magnitude, place = (lax.optimization_barrier(found)[-1] for found in lax.top_k(sample, rank))
+    guess = _cut_at(magnitude.astype(x.dtype), (place + 1) * stride)
+    cut, words = find_cut(x, k, capacity, guess)
     candidates = bits.set_positions(words, capacity, size)
     values = values_at(candidates)
     chosen = _nonzero_among_largest(values, k, Cut(cut.key, jnp.array(capacity)))

@@ -1,6 +1,7 @@
 """How a group of leaves reaches the other workers by `psum` or `all_gather`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._compress.codec import Leaf
-from jaxgrad._compress.decoded import Decoded, add, add_all
+from jaxgrad._compress.decoded import Decoded, Sparse, add, add_all, add_rows, expand_all, only_if, scaled
 from jaxgrad._compress.groups import Group, Source
 from jaxgrad._compress.low_rank import Factors, LowRank
 from jaxgrad._compress.route import Outcome, background, count_kept, encode, less, settle
@@ -91,17 +92,30 @@ def by_all_gather(group: Group, team: Team) -> Route[Outcome]:
     finite = jnp.all(flags, axis=0)
     payloads, kept = unpack_all(group, gathered, group.leaf)
 
-    def finish(leaf: Leaf, source: Source, finite: Array, own: Any, payloads: Any, state: Any) -> Any:
-        def decode(sender: Any, payload: Any) -> Decoded:
-            return scheme.expand(payload, sent_by(leaf, sender))
+    def decoder(leaf: Leaf) -> Callable[[Any, Any], Decoded]:
+        return lambda sender, payload: scheme.expand(payload, sent_by(leaf, sender))
 
+    def changes(leaf: Leaf, finite: Array, own: Any, payloads: Any) -> tuple[Decoded, Decoded]:
+        gained = scaled(expand_all(decoder(leaf), payloads), team.factor)
+        return gained, scaled(only_if(finite & team.active, scheme.expand(own, leaf)), -1)
+
+    def finish_sparse(_: Leaf, source: Source, finite: Array, gained: Any, lost: Any, state: Any) -> Any:
+        exact = add_rows(background(source, finite), gained)
+        return team.settle(group, source, state, exact, add(source.total, lost), finite & team.active)
+
+    def finish_dense(leaf: Leaf, source: Source, finite: Array, own: Any, payloads: Any, state: Any) -> Any:
         commit = finite & team.active
-        exact = add_all(background(source, finite), decode, payloads, team.factor)
-        return team.settle(
-            group, source, state, exact, less(source.total, scheme.expand(own, leaf), commit), commit
-        )
+        exact = add_all(background(source, finite), decoder(leaf), payloads, team.factor)
+        residual = less(source.total, scheme.expand(own, leaf), commit)
+        return team.settle(group, source, state, exact, residual, commit)
 
-    leaves = group.map_sources(finish, finite, own, payloads, group.states)
+    # Sparse payloads are decoded for the whole group, which leaves each leaf little code of its own. Dense ones
+    # would take a copy of the model for each worker.
+    gained, lost = group.map_rows(changes, finite, own, payloads)
+    if isinstance(gained, Sparse):
+        leaves = group.map_sources(finish_sparse, finite, gained, lost, group.states)
+    else:
+        leaves = group.map_sources(finish_dense, finite, own, payloads, group.states)
     return Outcome(leaves, states, finite & team.active, kept / team.size)
 
 

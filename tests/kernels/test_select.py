@@ -1,5 +1,6 @@
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,10 @@ def reference(x, k):
     return indices, np.append(x, x.dtype.type(0))[indices]
 
 
-def inputs(size):
+def inputs(size, k):
     x = heavy_tailed(size, size)
     sampled = np.zeros(size, bool)
-    positions = np.asarray(select.sample_positions(size)[0])
-    sampled[positions[positions < size]] = True
+    sampled[np.asarray(select.sample_positions(size, k))] = True
     faulty = x.copy()
     faulty[[0, size // 2, -1]] = [np.inf, -np.inf, np.nan]
     return {
@@ -48,7 +48,7 @@ def inputs(size):
 )
 def test_matches_a_stable_sort(size, k, platform):
     largest = jax.jit(lambda x: select.largest(x, k))
-    for name, x in inputs(size).items():
+    for name, x in inputs(size, k).items():
         for found, expected in zip(largest(x), reference(x, k), strict=True):
             np.testing.assert_array_equal(found, expected, err_msg=name)
 
@@ -69,7 +69,7 @@ def test_marks_are_the_packed_mask_of_a_cut(size, roughly):
 
 
 def test_rows_that_need_different_numbers_of_rounds_under_vmap():
-    rows = np.stack(list(inputs(100_000).values()))
+    rows = np.stack(list(inputs(100_000, 500).values()))
     indices, _ = jax.jit(jax.vmap(functools.partial(select.largest, k=500)))(rows)
     np.testing.assert_array_equal(indices, [reference(x, 500)[0] for x in rows])
 
@@ -84,6 +84,8 @@ def test_float64_keeps_differences_that_float32_loses(size):
 
 
 def test_a_large_vector_is_never_sorted(platform):
-    program = jax.jit(lambda x: select.largest(x, 1000)).lower(jnp.zeros(100_000)).as_text()
-    assert "stablehlo.sort" not in program
-    assert "top_k" not in program
+    program = jax.jit(lambda x: select.largest(x, 1000)).lower(jnp.zeros(128_000))
+    assert "stablehlo.sort" not in program.as_text()
+    assert re.findall(r"chlo.top_k.* : tensor<(\d+)x", program.as_text()) == ["2000"]  # Only the sample.
+    if jax.default_backend() == "cpu":
+        assert " sort(" not in program.compile().as_text()
