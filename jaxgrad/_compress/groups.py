@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad._compress.codec import Leaf
-from jaxgrad._compress.intake import take_in
+from jaxgrad._compress.intake import Intake, take_in
 from jaxgrad._compress.rules import Feedback
 from jaxgrad._compress.scheme import Scheme
 from jaxgrad._kernels import platforms
@@ -34,19 +34,13 @@ def row(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: _row_of(x, index), tree)
 
 
-class Source(NamedTuple):
-    """A leaf's update and the total of `take_in`, both flat."""
-
-    update: Array
-    total: Array
-
-
 @dataclasses.dataclass(frozen=True)
 class Group:
     """Leaves with the same rule, size and dtype. What belongs to each of them is stacked, a row a leaf.
 
     Attributes:
-        sources: Stacked too if the leaves are small. Large ones are listed: stacking would copy them.
+        dtype: That of the updates, and so of the outputs.
+        totals: Those of `take_in`, flat. Large ones are listed: stacking would copy them.
         finite: Whether each of this worker's updates is finite.
         squares: Their squared norms.
     """
@@ -55,20 +49,14 @@ class Group:
     feedback: Feedback | None
     leaf: Leaf
     positions: np.ndarray
-    sources: Source | list[Source]
+    dtype: np.dtype
+    totals: Array | list[Array]
     states: Any
     finite: Array
     squares: Array
 
     def _at(self, position: Any) -> Leaf:
         return dataclasses.replace(self.leaf, _position=position)
-
-    def listed(self) -> list[Source]:
-        """The sources, one by one."""
-        sources = self.sources
-        return (
-            [row(sources, i) for i in range(self.positions.size)] if isinstance(sources, Source) else sources
-        )
 
     def map_rows(self, fn: Callable[..., Any], *stacked: Any) -> Any:
         """Stacks `fn(leaf, *rows)`."""
@@ -78,9 +66,9 @@ class Group:
 
     def map_totals(self, fn: Callable[..., Any], *stacked: Any) -> Any:
         """Stacks `fn(leaf, total, *rows)`, and compiles `fn` once."""
-        if isinstance(self.sources, Source):
-            return self.map_rows(fn, self.sources.total.reshape(-1, *self.leaf.shape), *stacked)
-        totals = [source.total.reshape(self.leaf.shape) for source in self.sources]
+        if not isinstance(self.totals, list):
+            return self.map_rows(fn, self.totals.reshape(-1, *self.leaf.shape), *stacked)
+        totals = [total.reshape(self.leaf.shape) for total in self.totals]
         if len(totals) == 1:
             return self.map_rows(fn, jnp.stack(totals), *stacked)
         # Under `jit`, it is traced once for both platforms.
@@ -97,24 +85,24 @@ class Group:
         turns = (np.arange(len(totals), dtype=np.int32), self.positions, stacked)
         return platforms.choose(cpu=lambda: lax.map(in_turn, turns), accelerator=at_once)
 
-    def map_sources(self, fn: Callable[..., Any], finite: Array, *stacked: Any) -> list[Any]:
-        """Lists `fn(leaf, source, finite, *rows)`, a leaf's output and its residual."""
+    def finish_leaves(self, fn: Callable[..., Any], finite: Array, *stacked: Any) -> list[Any]:
+        """Lists `fn(leaf, total, finite, *rows)`, a leaf's output and its residual."""
         indices = hidden(range(self.positions.size))
-        if isinstance(self.sources, Source):
-            results = self.map_rows(fn, self.sources, finite, *stacked)
+        if not isinstance(self.totals, list):
+            results = self.map_rows(fn, self.totals, finite, *stacked)
             return [row(results, i) for i in indices]
 
         # A large leaf gets its own code, which can work in place. It is at least traced and compiled once.
         @jax.jit
-        def one(index: Array, source: Source, finite: Array, stacked: Any) -> Any:
+        def one(index: Array, total: Array, finite: Array, stacked: Any) -> Any:
             position, finite, rows = row((self.positions, finite, stacked), index)
-            return fn(self._at(position), source, finite, *rows)
+            return fn(self._at(position), total, finite, *rows)
 
         results, on_cpu = [], is_cpu()
-        for index, source in zip(indices, self.sources, strict=True):
+        for index, total in zip(indices, self.totals, strict=True):
             # One after another, so that the caller can apply an output and the next can reuse its buffer.
-            ready = after(finite, results[-1][0] if results else source.total, on_cpu)
-            results.append(one(index, source, ready, stacked))
+            ready = after(finite, results[-1][0], on_cpu) if results else finite
+            results.append(one(index, total, ready, stacked))
         return results
 
 
@@ -130,16 +118,14 @@ def make_group(
 ) -> Group:
     """Takes in the leaves at `positions`, each given as its update and residual."""
 
-    def one(update: Array, residual: Array | None) -> tuple[Source, tuple[Array, Array]]:
-        total, finite, square = take_in(
-            update, residual, gain, feedback and feedback.decay, active, leaf.dtype
-        )
-        return Source(update, total), (finite, square)
+    def one(update: Array, residual: Array | None) -> Intake:
+        return take_in(update, residual, gain, feedback and feedback.decay, active, leaf.dtype)
 
     if leaf.size <= LARGE:
-        sources, facts = jax.vmap(one)(*stack(jax.tree.map(jnp.ravel, arrays)))
+        totals, *facts = jax.vmap(one)(*stack(jax.tree.map(jnp.ravel, arrays)))
     else:
         residuals = stored(jax.tree.map(jnp.ravel, [residual for _, residual in arrays]))
         taken = [one(stored(x).ravel(), e) for (x, _), e in zip(arrays, residuals, strict=True)]
-        sources, facts = [source for source, _ in taken], stack([facts for _, facts in taken])
-    return Group(scheme, feedback, leaf, np.array(positions, np.int32), sources, stack(states), *facts)
+        totals, facts = [each.total for each in taken], stack([each[1:] for each in taken])
+    places, dtype = np.array(positions, np.int32), arrays[0][0].dtype
+    return Group(scheme, feedback, leaf, places, dtype, totals, stack(states), *facts)

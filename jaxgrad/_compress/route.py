@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxgrad._compress.codec import Leaf
 from jaxgrad._compress.decoded import Decoded, Sparse, add, only_if
-from jaxgrad._compress.groups import Group, Source
+from jaxgrad._compress.groups import Group
 from jaxgrad._dtypes import narrow
 from jaxgrad._kernels.magnitudes import all_finite
 from jaxgrad._kernels.schedule import stored
@@ -51,10 +51,10 @@ def count_kept(group: Group, payloads: Any) -> Array:
     )
 
 
-def background(source: Source, finite: Array) -> Array:
+def background(total: Array, finite: Array) -> Array:
     """What the received values are added to: zeros, or NaN if any sender's leaf was not finite."""
-    zero, nan = np.array([0, np.nan], source.total.dtype)
-    return lax.broadcast(lax.select(finite, zero, nan), source.total.shape)
+    zero, nan = np.array([0, np.nan], total.dtype)
+    return lax.broadcast(lax.select(finite, zero, nan), total.shape)
 
 
 def less(total: Array, sent: Decoded, commit: Array) -> Array:
@@ -63,13 +63,12 @@ def less(total: Array, sent: Decoded, commit: Array) -> Array:
 
 
 def settle(
-    group: Group, source: Source, state: Any, exact: Array, residual: Array, commit: Array, part: float = 1.0
+    group: Group, state: Any, exact: Array, residual: Array, commit: Array, part: float = 1.0
 ) -> tuple[Array, Array | None]:
     """Rounds a leaf's output to its dtype, and finishes its residual.
 
     Args:
         group: The leaf's group.
-        source: The leaf.
         state: The codec's state when it encoded the leaf.
         exact: The output before rounding.
         residual: What was not sent. It is dropped if there is no feedback.
@@ -77,7 +76,7 @@ def settle(
         part: How much of what rounding loses falls to this worker.
     """
     feedback = group.feedback
-    output = narrow(exact, source.update.dtype, saturate=feedback is not None)
+    output = narrow(exact, group.dtype, saturate=feedback is not None)
     if feedback is None:
         return output, None
     if output.dtype != exact.dtype:
@@ -93,12 +92,12 @@ def alone(group: Group) -> Outcome:
     """The route on which each payload is decoded where it was made."""
     payloads, states, finite = encode(group)
 
-    def finish(leaf: Leaf, source: Source, finite: Array, payload: Any, state: Any) -> Any:
+    def finish(leaf: Leaf, total: Array, finite: Array, payload: Any, state: Any) -> Any:
         sent = group.scheme.expand(payload, leaf)
-        exact = add(background(source, finite), sent)
+        exact = add(background(total, finite), sent)
         if not isinstance(sent, Sparse):
             sent = exact = stored(exact)  # Decoded once, for the output and the residual.
-        return settle(group, source, state, exact, less(source.total, sent, finite), finite)
+        return settle(group, state, exact, less(total, sent, finite), finite)
 
-    leaves = group.map_sources(finish, finite, payloads, group.states)
+    leaves = group.finish_leaves(finish, finite, payloads, group.states)
     return Outcome(leaves, states, finite, count_kept(group, payloads))

@@ -44,10 +44,12 @@ def sum_unit_magnitudes(x: Array) -> Array:
 
 
 def mean_magnitude(x: Array, count: Array) -> Array:
-    """`Σ|x| / count` for a vector, without overflow. On CPU a library does both sums, so little is compiled."""
+    """`Σ|x| / count` for a vector; finite exactly if every entry is."""
+    # On CPU a library does both sums, which takes far less compiling than finding the largest entry first.
     count, shrink = jnp.maximum(count, 1).astype(x.dtype), 2.0**-32
     plain, shrunk = jnp.sum(jnp.abs(x)) / count, jnp.sum(jnp.abs(x) * shrink) / count
-    return jnp.where(jnp.isfinite(plain), plain, jnp.minimum(shrunk / shrink, jnp.finfo(x.dtype).max))
+    largest = jnp.where(jnp.isfinite(shrunk), jnp.finfo(x.dtype).max, jnp.inf)
+    return jnp.where(jnp.isfinite(plain), plain, jnp.minimum(shrunk / shrink, largest))
 
 
 def all_finite(x: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxgrad._compress.codec import Leaf
 from jaxgrad._compress.decoded import Decoded, Sparse, add, add_all, only_if
-from jaxgrad._compress.groups import Group, Source
+from jaxgrad._compress.groups import Group
 from jaxgrad._compress.route import Outcome, background, is_sound
 from jaxgrad._kernels.magnitudes import pad_to_multiple
 from jaxgrad._share.rounds import Gather, Route, Scatter
@@ -91,16 +91,16 @@ def by_all_to_all(group: Group, team: Team) -> Route[Outcome]:
     results, kept = unpack_all(group, gathered, sum_of(group.leaf, n))
 
     def finish(
-        leaf: Leaf, source: Source, finite: Array, own: Any, error: Array, results: Any, state: Any
+        leaf: Leaf, total: Array, finite: Array, own: Any, error: Array, results: Any, state: Any
     ) -> Any:
         commit = finite & team.active
         slices = jax.vmap(lambda p, i: scheme.expand(p, sum_of(leaf, n, i)))(results, everyone)
-        exact = add(background(source, finite), _interleave(slices, leaf), team.factor)
+        exact = add(background(total, finite), _interleave(slices, leaf), team.factor)
         # This worker's slice now holds the second error. The others lose what was sent of them.
-        columns = jnp.where(commit & (everyone == me), error[:, None], _columns(source.total, n))
+        columns = jnp.where(commit & (everyone == me), error[:, None], _columns(total, n))
         sent = jax.vmap(lambda p, i: only_if(commit & (i != me), scheme.expand(p, slice_of(leaf, n, i, me))))
         residual = add(_whole(columns, leaf), _interleave(sent(own, everyone), leaf), -1)
-        return team.settle(group, source, state, exact, residual, commit)
+        return team.settle(group, state, exact, residual, commit)
 
-    leaves = group.map_sources(finish, finite, own, errors, results, group.states)
+    leaves = group.finish_leaves(finish, finite, own, errors, results, group.states)
     return Outcome(leaves, states, finite & team.active, kept)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgrad._compress.codec import Leaf
 from jaxgrad._compress.decoded import Decoded, Sparse, add, add_all, add_rows, expand_all, only_if, scaled
-from jaxgrad._compress.groups import Group, Source
+from jaxgrad._compress.groups import Group
 from jaxgrad._compress.low_rank import Factors, LowRank
 from jaxgrad._compress.route import Outcome, background, count_kept, encode, less, settle
 from jaxgrad._dtypes import narrow
@@ -33,10 +33,10 @@ class Team:
         return factor if self.active is True else jnp.where(self.active, factor, 0)
 
     def settle(
-        self, group: Group, source: Source, state: Any, exact: Array, residual: Array, commit: Array
+        self, group: Group, state: Any, exact: Array, residual: Array, commit: Array
     ) -> tuple[Array, Array | None]:
         """Every worker sees the same rounding error in the output, and keeps its part of it."""
-        return settle(group, source, state, exact, residual, commit, 1.0 if self.mean else 1 / self.size)
+        return settle(group, state, exact, residual, commit, 1.0 if self.mean else 1 / self.size)
 
 
 def sent_by(leaf: Leaf, worker: Any) -> Leaf:
@@ -46,21 +46,21 @@ def sent_by(leaf: Leaf, worker: Any) -> Leaf:
 
 def dense(group: Group, team: Team) -> Route[Outcome]:
     """Leaves with no codec and no feedback. A NaN shows by itself, so nothing but the entries travels."""
-    sources = group.listed()
-    totals = yield Sum([source.total for source in sources])
-    dtype = sources[0].update.dtype
-    leaves = [(narrow(x / (team.size if team.mean else 1), dtype, saturate=False), None) for x in totals]
+    totals = yield Sum(list(group.totals))
+    leaves = [
+        (narrow(x / (team.size if team.mean else 1), group.dtype, saturate=False), None) for x in totals
+    ]
     return Outcome(list(leaves), None, jnp.ones(len(leaves), bool), group.leaf.size * len(leaves))
 
 
 def _summed(group: Group, team: Team, own: Any, sums: Any, states: Any, finite: Array) -> Outcome:
-    def finish(leaf: Leaf, source: Source, finite: Array, own: Any, sums: Any, state: Any) -> Any:
+    def finish(leaf: Leaf, total: Array, finite: Array, own: Any, sums: Any, state: Any) -> Any:
         commit = finite & team.active
-        exact = add(background(source, finite), group.scheme.expand(sums, sent_by(leaf, 0)), team.factor)
-        residual = less(source.total, group.scheme.expand(own, leaf), commit)
-        return team.settle(group, source, state, exact, residual, commit)
+        exact = add(background(total, finite), group.scheme.expand(sums, sent_by(leaf, 0)), team.factor)
+        residual = less(total, group.scheme.expand(own, leaf), commit)
+        return team.settle(group, state, exact, residual, commit)
 
-    leaves = group.map_sources(finish, finite, own, sums, group.states)
+    leaves = group.finish_leaves(finish, finite, own, sums, group.states)
     return Outcome(leaves, states, finite & team.active, count_kept(group, sums))
 
 
@@ -99,23 +99,23 @@ def by_all_gather(group: Group, team: Team) -> Route[Outcome]:
         gained = scaled(expand_all(decoder(leaf), payloads), team.factor)
         return gained, scaled(only_if(finite & team.active, scheme.expand(own, leaf)), -1)
 
-    def finish_sparse(_: Leaf, source: Source, finite: Array, gained: Any, lost: Any, state: Any) -> Any:
-        exact = add_rows(background(source, finite), gained)
-        return team.settle(group, source, state, exact, add(source.total, lost), finite & team.active)
+    def finish_sparse(_: Leaf, total: Array, finite: Array, gained: Any, lost: Any, state: Any) -> Any:
+        exact = add_rows(background(total, finite), gained)
+        return team.settle(group, state, exact, add(total, lost), finite & team.active)
 
-    def finish_dense(leaf: Leaf, source: Source, finite: Array, own: Any, payloads: Any, state: Any) -> Any:
+    def finish_dense(leaf: Leaf, total: Array, finite: Array, own: Any, payloads: Any, state: Any) -> Any:
         commit = finite & team.active
-        exact = add_all(background(source, finite), decoder(leaf), payloads, team.factor)
-        residual = less(source.total, scheme.expand(own, leaf), commit)
-        return team.settle(group, source, state, exact, residual, commit)
+        exact = add_all(background(total, finite), decoder(leaf), payloads, team.factor)
+        residual = less(total, scheme.expand(own, leaf), commit)
+        return team.settle(group, state, exact, residual, commit)
 
     # Sparse payloads are decoded for the whole group, which leaves each leaf little code of its own. Dense ones
     # would take a copy of the model for each worker.
     gained, lost = group.map_rows(changes, finite, own, payloads)
     if isinstance(gained, Sparse):
-        leaves = group.map_sources(finish_sparse, finite, gained, lost, group.states)
+        leaves = group.finish_leaves(finish_sparse, finite, gained, lost, group.states)
     else:
-        leaves = group.map_sources(finish_dense, finite, own, payloads, group.states)
+        leaves = group.finish_leaves(finish_dense, finite, own, payloads, group.states)
     return Outcome(leaves, states, finite & team.active, kept / team.size)
 
 

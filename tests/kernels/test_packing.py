@@ -3,14 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgrad._kernels import bits, elias_fano, minifloat
+from jaxgrad._kernels import bits, elias_fano, magnitudes, minifloat
 
 
-@pytest.mark.parametrize("size", [1001, 1_000_001])
+@pytest.mark.parametrize("size", [1001, 5001, 1_000_001])
 def test_set_positions_matches_nonzero(size, platform):
-    positions = jax.jit(lambda words: bits.set_positions(words, 100, -1))
-    for expected_count in (0, 20, 500, size):
-        check_positions(positions, np.random.default_rng(0).random(size) < expected_count / size)
+    positions, rng = jax.jit(lambda words: bits.set_positions(words, 100, -1)), np.random.default_rng(0)
+    for count in (0, 20, 99, 100, 101, 500, size):
+        for _ in range(4):
+            check_positions(positions, rng.permutation(size) < count)
+    check_positions(positions, np.arange(size) >= size - 3)
 
 
 def check_positions(positions, mask):
@@ -50,3 +52,13 @@ def test_minifloat_matches_numpy_on_every_value_and_midpoint(name):
     x = np.concatenate([values, middle, np.nextafter(middle, np.inf), np.nextafter(middle, -np.inf)])
     found = jax.jit(lambda x: minifloat.to_bits(x, dtype))(x)
     np.testing.assert_array_equal(found, x.astype(dtype).view(codes.dtype))
+
+
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_mean_magnitude_over_the_whole_range(size):
+    info, mean = np.finfo(np.float32), jax.jit(lambda x: magnitudes.mean_magnitude(x, size))
+    unit = np.random.default_rng(size).uniform(0.5, 1, size) * np.resize([1, -1], size)
+    for x in (2 * info.tiny * unit, unit, info.max * unit, info.max * np.sign(unit)):
+        np.testing.assert_allclose(mean(np.append(x, 0).astype(np.float32)), np.abs(x).mean(), rtol=1e-5)
+    for fault in (np.nan, -np.inf):
+        assert not np.isfinite(mean(np.append(unit, fault).astype(np.float32)))
