@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.study import training
 from benchmarks.study.results import Results
 from benchmarks.study.search import best_rate
-from benchmarks.study.settings import SEEDS, SETTINGS
+from benchmarks.study.settings import SETTINGS
 from jaxgrad._measure.recipes import RECIPES
 
 _PACKAGES = ("jax", "optax", "scipy")
@@ -53,7 +53,7 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
         if results.find("tuned", setting=name, recipe=recipe):
             continue
         rate = best_rate(functools.partial(mean_loss, recipe), setting.starts[recipe])
-        for seed in SEEDS:
+        for seed in setting.seeds:
             validation_loss(recipe, seed, rate)
         results.add("tuned", setting=name, recipe=recipe, rate=rate)
 

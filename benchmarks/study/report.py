@@ -6,17 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.study.results import Results
-from benchmarks.study.settings import BASELINES, SEEDS, SETTINGS
+from benchmarks.study.settings import BASELINES, SETTINGS
 
 # Setting, recipe, how many times fewer bytes, and the most percent of loss and points of accuracy lost.
 _TARGETS = (
     ("text", "shared_rmsprop", 100, 1, None),
     ("images", "shared_rmsprop", 100, 1, 0.5),
     ("adapters", "shared_rmsprop", 100, 1, 0.5),
+    ("adapters12", "shared_rmsprop", 100, 1, 0.5),
     ("text16", "shared_rmsprop", 100, 2, None),
     ("text", "muloco", 1000, 5, None),
 )
 _SOONER = 3
+_PLOTTED = ("text", "images", "adapters", "text16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +35,13 @@ class Row:
 
 def rows_of(results: Results, setting: str) -> dict[str, Row]:
     """The finished recipes, in the setting's order. Empty until the baselines are finished."""
-    rows = {}
+    rows, seeds = {}, SETTINGS[setting].seeds
     for recipe in SETTINGS[setting].starts:
         for sent in results.find("bytes", setting=setting, recipe=recipe):
             tuned = results.find("tuned", setting=setting, recipe=recipe)[0]
             runs = results.find("run", setting=setting, recipe=recipe)
             best = {run["seed"]: run for run in runs if run["rate"] == tuned["rate"]}
-            scores = (np.array([best[seed][key] for seed in SEEDS], float) for key in ("test", "accuracy"))
+            scores = (np.array([best[seed][key] for seed in seeds], float) for key in ("test", "accuracy"))
             rows[recipe] = Row(
                 recipe, tuned["rate"], sorted({run["rate"] for run in runs}), sent["per_step"], *scores
             )
@@ -133,8 +135,8 @@ def plot(results: Results, path: Path) -> None:
     for name, marker in zip(names, "sD**do^vP<>X", strict=True):
         styles[name] |= {"marker": marker, "markersize": 13 if marker == "*" else 6}
     handles = {}
-    for axes, (name, setting) in zip(figure.subplots(2, 2).flat, SETTINGS.items(), strict=True):
-        rows = rows_of(results, name)
+    for axes, name in zip(figure.subplots(2, 2).flat, _PLOTTED, strict=True):
+        setting, rows = SETTINGS[name], rows_of(results, name)
         for row in rows.values():
             point = row.bytes * setting.steps / 1e6, row.loss.mean(), row.loss.std(ddof=1)
             handles[row.recipe] = axes.errorbar(*point, linestyle="", capsize=3, **styles[row.recipe])
