@@ -1,5 +1,6 @@
 """The tests run on eight virtual CPU devices, unless JAX_PLATFORMS names an accelerator."""
 
+import gc
 import os
 
 import hypothesis
@@ -14,6 +15,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 # run, and subprocesses still optimize in full. JAX_DISABLE_MOST_OPTIMIZATIONS=0 turns it off.
 if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
     jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes so many objects that collecting them at the default pace takes a twentieth of the time.
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -14,6 +14,7 @@ import optax
 import pytest
 
 import jaxgrad
+from tests.ecosystem.flax_support import skip_if_nnx_lags_behind_jax
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -42,6 +43,8 @@ def test_only_python_blocks_run_and_they_keep_their_line_numbers():
 @pytest.mark.parametrize("page", [page for page in PAGES if program(read(page))])
 def test_code_blocks_run(page, tmp_path, pytestconfig):
     """In a process of its own, as a reader would run it: a page may configure JAX."""
+    if "import nnx" in read(page):
+        skip_if_nnx_lags_behind_jax()
     script = tmp_path / "page.py"
     script.write_text(program(read(page)), encoding="utf-8")
     # -W takes no pattern for the module, so that field goes.

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.ecosystem.flax_support import skip_if_nnx_lags_behind_jax
 from tests.train.problem import run_python
 
 WORKERS = 4
@@ -17,6 +18,8 @@ def assert_learns(output):
 
 @pytest.mark.parametrize("name", ["pmap_step", "flax_nnx", "flax_linen", "equinox_mlp", "mixed_precision"])
 def test_the_workers_learn_one_model(name, capsys):
+    if name == "flax_nnx":
+        skip_if_nnx_lags_behind_jax()
     leaves = jax.tree.leaves(importlib.import_module(f"examples.{name}").main(WORKERS))
     output = capsys.readouterr().out
     assert_learns(output)
