@@ -37,12 +37,23 @@ def _compare(name: str, values: np.ndarray, density: float, target: float) -> Ro
     return Row(f"Top {100 * density:g}%, {name}", own, f"`{peer}`", times[peer], faster_by=target)
 
 
+def _against_one_read(name: str, values: np.ndarray, density: float) -> Row:
+    """No exact selection can take less than one read of its input."""
+    k, x = round(density * values.size), jnp.asarray(values)
+    ours, read = jax.jit(lambda x: select.largest(x, k)), jax.jit(jnp.max)
+    times = race({"jaxgrad": lambda: lambda: ours(x), "read": lambda: lambda: read(x)}, rounds=15)
+    work = f"Top {100 * density:g}%, {name}"
+    return Row(work, times["jaxgrad"], "one read, `x.max()`", times["read"], as_cost=True)
+
+
 def rows() -> list[Row]:
-    """Each row shows the faster of the two peers."""
-    cases = [(inputs.realistic(), 20), (inputs.hard(), 3)]
-    return [
+    """Each row with a target shows the faster of the two peers."""
+    realistic = inputs.realistic()
+    cases = [(realistic, 20), (inputs.hard(), 3)]
+    against_peers = [
         _compare(name, values, density, target)
         for named, target in cases
         for name, values in named.items()
         for density in (0.01, 0.001)
     ]
+    return [*against_peers, _against_one_read("heavy tails", realistic["heavy tails"], 0.001)]
