@@ -78,9 +78,8 @@ def _positions_in_turn(words: Array, capacity: int, fill: int) -> Array:
             position = before_word + lax.population_count(word ^ less)
             found.append((lax.select(any_left, position.astype(np.int32), unused), slot))
             word, slot = word & less, slot + any_left
-        for position, at in reversed(
-            found
-        ):  # Backwards, because a write past the end lands in the last slot.
+        # Backwards, because a write past the end lands in the last slot.
+        for position, at in reversed(found):
             positions = lax.dynamic_update_slice(
                 positions, position[None], [at], allow_negative_indices=False
             )

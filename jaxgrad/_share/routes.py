@@ -110,7 +110,8 @@ def by_all_gather(group: Group, team: Team) -> Route[Outcome]:
         return team.settle(group, state, exact, residual, commit)
 
     # Sparse payloads are decoded for the whole group, which leaves each leaf little code of its own. Dense ones
-    # would take a copy of the model for each worker.
+    # would take a copy of the model for each worker, so theirs is only traced. `scheme.sparse` cannot tell the
+    # two apart: a codec that drops most entries may still decode to a dense array.
     gained, lost = group.map_rows(changes, finite, own, payloads)
     if isinstance(gained, Sparse):
         leaves = group.finish_leaves(finish_sparse, finite, gained, lost, group.states)
