@@ -1,0 +1,69 @@
+"""Records what the released library computes: `python -m tests.released.record`.
+
+It must run on the released commit, 64226af, and refuses any other library: copy this folder into a checkout of
+that commit, run it there, and copy `fixtures` back. A test that fails is never a reason to record again.
+"""
+
+import sys
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgrad
+from tests.released import trajectory
+from tests.released.cases import CASES
+
+RELEASE, RELEASE_CHECKSUM = "64226af", 766420245
+# Several times the rounding error of float32.
+NUDGE, NUDGES, SEEDS = 1e-6, 8, 100
+
+
+def require_release():
+    root = Path(jaxgrad.__file__).parent
+    if zlib.crc32(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))) != RELEASE_CHECKSUM:
+        sys.exit(
+            f"The library in {root} is not that of commit {RELEASE}. Record in a checkout of that commit."
+        )
+
+
+def nudged(tree, rng):
+    def nudge(x):
+        return x if x.dtype == bool else (x * (1 + rng.uniform(-NUDGE, NUDGE, x.shape))).astype(x.dtype)
+
+    return jax.tree.map(nudge, tree)
+
+
+def is_far_from_ties(run, given, tolerance):
+    """Whether changes to the inputs of the size of rounding errors leave every selection and rounding alone."""
+    rng, expected = np.random.default_rng(0), trajectory.digests(run(given))
+    return not any(
+        trajectory.differences(trajectory.digests(run(nudged(given, rng))), expected, tolerance / 2)
+        for _ in range(NUDGES)
+    )
+
+
+def record_trajectory(name):
+    """The first seed that is far from ties, and its leaves."""
+    case = CASES[name]
+    run = trajectory.runner(case)
+    for seed in range(SEEDS):
+        given = trajectory.inputs(case, seed)
+        # A nudge is too small to move a bfloat16, so its values are tried as float32 too.
+        wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == jnp.bfloat16 else x, given)
+        if all(is_far_from_ties(run, tree, case.tolerance) for tree in (given, wide)):
+            print(f"{name}: seed {seed}", flush=True)
+            return seed, run(given)
+    sys.exit(f"{name} is near a tie with every seed.")
+
+
+def main():
+    require_release()
+    jax.config.update("jax_disable_most_optimizations", True)
+    trajectory.write({name: record_trajectory(name) for name in CASES})
+
+
+if __name__ == "__main__":
+    main()
