@@ -1,24 +1,17 @@
 """The size of a job, as Azure Machine Learning describes it."""
 
-import contextlib
 import dataclasses
 import json
-import numbers
 import os
 import reprlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from jaxgrad._checks import static_integer
 from jaxgrad._cluster import document
 
 _MAX_COUNT = 2**31 - 1  # Azure's counts are int32.
-_AZURE_TYPES = ("pytorch", "mpi", "tensorflow", "ray")
-_TYPE = "distributionType"
-_PROCESSES = "processCountPerInstance"
-_INSTANCES = "instanceCount"
-
-_Section = dict[str, Any]
+_TYPE, _PROCESSES, _INSTANCES = "distributionType", "processCountPerInstance", "instanceCount"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,122 +49,105 @@ class DistributionConfig:
             ValueError: The content is wrong. The message names the file and the field.
             OSError: The file cannot be read.
         """
-        with _errors_from(os.fspath(path)):
-            return cls._from_document(document.read(Path(path)))
+        with Path(path).open("rb") as file:
+            return cls._read(os.fspath(path), file.read(document.MAX_SIZE + 1), Path(path).suffix.lower())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Reads REST JSON: a bare distribution, a job, or a job under `properties`."""
-        with _errors_from("JSON text"):
-            return cls._from_document(document.parse_json(text))
+        return cls._read("JSON text", text)
 
     def to_json(self) -> str:
         """Returns the REST form, in the shape that was read and with every other key as it was."""
-        root = json.loads(self._source)
-        job = _find_job(root)
-        distribution = job if _is_bare(job) else _open_section(job, "distribution")
-        _put(distribution, _type_key(distribution), _TYPE, "PyTorch")
-        _put(distribution, _key(distribution, _PROCESSES), _PROCESSES, self.process_count_per_instance)
+        job, distribution, resources = _sections(root := json.loads(self._source))
+        if distribution is not job:
+            _put(job, "distribution", distribution)
+        _put(distribution, _TYPE, "PyTorch", "type")
+        _put(distribution, _PROCESSES, self.process_count_per_instance)
         if self.instance_count != 1 or _key(job, "resources"):
-            resources = _open_section(job, "resources")
-            _put(resources, _key(resources, _INSTANCES), _INSTANCES, self.instance_count)
+            _put(job, "resources", resources)
+            _put(resources, _INSTANCES, self.instance_count)
         return json.dumps(root, indent=2)
 
     @classmethod
-    def _from_document(cls, root: Any) -> Self:
-        job = _find_job(root)
-        bare = _is_bare(job)
-        distribution, prefix = (job, "") if bare else (_section(job, "distribution"), "distribution.")
-        if key := _key(job, "trial"):
-            raise ValueError(f"{key} marks a sweep job: give a command job")
-        if key := _key(job, _INSTANCES) or _key(distribution, _INSTANCES):
-            raise ValueError(f"{key} belongs under resources")
-        resources = _section(job, "resources")
-        if key := _key(resources, _PROCESSES) or (not bare and _key(job, _PROCESSES)):
-            raise ValueError(f"{key} belongs under distribution")
-        key = _type_key(distribution)
-        if key and distribution[key] is not None and _plain(distribution[key]) != "pytorch":
-            raise ValueError(f"{prefix}{key} must be PyTorch, not {reprlib.repr(distribution[key])}")
-        return cls(
-            _read_count(distribution, _PROCESSES, prefix),
-            _read_count(resources, _INSTANCES, "resources."),
-            _source=json.dumps(root),
+    def _read(cls, name: str, source: str | bytes, suffix: str | None = None) -> Self:
+        try:
+            root = document.parse(source, suffix)
+            return cls(*_counts(*_sections(root)), _source=json.dumps(root))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+
+def _sections(root: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Returns the job, its distribution and its resources. A bare distribution is its own job."""
+    job = root if isinstance(root, dict) else {}
+    for _ in range(2):  # The top comes first, because a job's own `properties` are free-form labels.
+        # A job has a `type` too, such as "command".
+        typed = _plain(job.get("type")) in ("pytorch", "mpi", "tensorflow", "ray")
+        if not _key(job, "distribution") and (typed or _key(job, _TYPE, _PROCESSES)):
+            return job, job, _section(job, "resources")
+        if _key(job, "distribution", "resources"):
+            return job, _section(job, "distribution"), _section(job, "resources")
+        job = _section(job, "properties")
+    raise ValueError(f"found no distribution, {_TYPE} or resources, at the top or under properties")
+
+
+def _counts(job: dict[str, Any], distribution: dict[str, Any], resources: dict[str, Any]) -> list[int]:
+    prefix = "" if distribution is job else "distribution."
+    if key := _key(job, "trial"):
+        raise ValueError(f"{key} marks a sweep job: give a command job")
+    if key := _key(job, _INSTANCES) or _key(distribution, _INSTANCES):
+        raise ValueError(f"{key} belongs under resources")
+    if key := _key(resources, _PROCESSES) or (prefix and _key(job, _PROCESSES)):
+        raise ValueError(f"{key} belongs under distribution")
+    key = _key(distribution, _TYPE, "type")
+    if key and distribution[key] is not None and _plain(distribution[key]) != "pytorch":
+        raise ValueError(f"{prefix}{key} must be PyTorch, not {reprlib.repr(distribution[key])}")
+    return [
+        _count(section[key], place + key) if (key := _key(section, name)) and section[key] is not None else 1
+        for section, name, place in (
+            (distribution, _PROCESSES, prefix),
+            (resources, _INSTANCES, "resources."),
         )
+    ]
 
 
-@contextlib.contextmanager
-def _errors_from(source: str) -> Iterator[None]:
+def _count(value: Any, field: str) -> int:
     try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+        return static_integer(field, float(_trim(value)) if isinstance(value, str) else value, 1, _MAX_COUNT)
+    except (TypeError, ValueError, OverflowError):
+        message = f"{field} must be a whole number from 1 to {_MAX_COUNT}, not {reprlib.repr(value)}"
+        raise ValueError(message) from None
+
+
+def _trim(text: str) -> str:
+    """A code page's no-break space is a byte that was not decoded."""
+    return text.replace("\ufffd", " ").strip()
 
 
 def _plain(word: Any) -> str:
     """Makes REST's `instanceCount`, YAML's `instance_count` and .NET's `InstanceCount` one word."""
-    return str(word).strip().lower().replace("_", "").replace("-", "")
+    return _trim(str(word)).lower().replace("_", "").replace("-", "")
 
 
-def _key(section: _Section, name: str) -> str | None:
-    """Returns `name` as the section spells it, if it is there."""
-    keys = [key for key in section if _plain(key) == _plain(name)]
-    if len(keys) > 1:
-        raise ValueError(f"{' and '.join(keys)} are the same field: keep one")
-    return keys[0] if keys else None
+def _key(section: dict[str, Any], *names: str) -> str | None:
+    """Returns the first of `names` that is there, as the section spells it."""
+    for name in names:
+        if keys := [key for key in section if _plain(key) == _plain(name)]:
+            if len(keys) > 1:
+                raise ValueError(f"{' and '.join(keys)} are the same field: keep one")
+            return keys[0]
+    return None
 
 
-def _type_key(distribution: _Section) -> str | None:
-    return _key(distribution, _TYPE) or _key(distribution, "type")
+def _section(parent: dict[str, Any], name: str) -> dict[str, Any]:
+    value = parent[key] if (key := _key(parent, name)) else None
+    if not isinstance(value, dict | None):
+        raise ValueError(f"{key} must be a mapping, not {reprlib.repr(value)}")
+    return {} if value is None else value
 
 
-def _section(parent: _Section, name: str) -> _Section:
-    key = _key(parent, name)
-    if key is None or parent[key] is None:
-        return {}
-    if not isinstance(parent[key], dict):
-        raise ValueError(f"{key} must be a mapping, not {reprlib.repr(parent[key])}")
-    return parent[key]
-
-
-def _open_section(parent: _Section, name: str) -> _Section:
-    _put(parent, _key(parent, name), name, _section(parent, name))
-    return parent[name]
-
-
-def _put(section: _Section, old_key: str | None, key: str, value: Any) -> None:
-    if old_key not in (None, key):
-        del section[old_key]
-    section[key] = value
-
-
-def _is_bare(job: _Section) -> bool:
-    if _key(job, "distribution"):
-        return False
-    # A job has a `type` too, such as "command".
-    return bool(_key(job, _TYPE) or _key(job, _PROCESSES)) or _plain(job.get("type")) in _AZURE_TYPES
-
-
-def _find_job(root: Any) -> _Section:
-    def is_job(section: _Section) -> bool:
-        return bool(_key(section, "distribution") or _key(section, "resources")) or _is_bare(section)
-
-    if isinstance(root, dict):
-        # In this order, because a job's own `properties` are free-form labels.
-        if is_job(root):
-            return root
-        if is_job(properties := _section(root, "properties")):
-            return properties
-    raise ValueError(f"found no distribution, {_TYPE} or resources, at the top or under properties")
-
-
-def _read_count(section: _Section, name: str, prefix: str) -> int:
-    key = _key(section, name)
-    return 1 if key is None or section[key] is None else _count(section[key], prefix + key)
-
-
-def _count(value: Any, field: str) -> int:
-    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError, OverflowError):
-            if (number := float(value)).is_integer() and 1 <= number <= _MAX_COUNT:
-                return int(number)
-    raise ValueError(f"{field} must be a whole number from 1 to {_MAX_COUNT}, not {reprlib.repr(value)}")
+def _put(section: dict[str, Any], name: str, value: Any, *other_names: str) -> None:
+    if (key := _key(section, name, *other_names)) and key != name:
+        del section[key]
+    section[name] = value

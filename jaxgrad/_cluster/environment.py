@@ -1,9 +1,12 @@
 """Reads this process's place in a job from the variables that its launcher set."""
 
+import contextlib
 import dataclasses
 import re
 import zlib
 from collections.abc import Mapping
+
+from jaxgrad._checks import static_integer
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500  # torchrun's
@@ -93,8 +96,9 @@ def in_tpu_pod(env: Environment) -> bool:
 
 def parse_number(text: str, source: str, *, low: int = 0, high: int | None = None, hint: str = "") -> int:
     """Reads a whole number from the variable or flag `source`."""
-    if re.fullmatch(r"\d{1,9}", text.strip()) and low <= int(text) and (high is None or int(text) <= high):
-        return int(text)
+    if re.fullmatch(r"\d{1,9}", text.strip()):
+        with contextlib.suppress(ValueError):  # The message below quotes the text, and adds the hint.
+            return static_integer(source, int(text), low, high)
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise ValueError(f"{source} must be a whole number {bounds}{hint}, not {text!r}")
 

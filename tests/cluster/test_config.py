@@ -71,6 +71,18 @@ def test_encodings(load, text, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    "saved",
+    [
+        (YAML + "tags: {имя: a, тип: b}").encode("cp1251", "replace"),
+        YAML.replace("instance_count: 2", "\xa0instance_count\xa0: 2\xa0").encode("cp1252"),
+    ],
+    ids=["keys of one length", "no-break spaces"],
+)
+def test_code_pages(load, saved):
+    assert load(saved) == DistributionConfig(4, 2)
+
+
+@pytest.mark.parametrize(
     ("text", "processes", "instances"),
     [
         ('{"distributionType": "PYTORCH", "processCountPerInstance": "4"}', 4, 1),
@@ -95,9 +107,9 @@ def test_bad_counts_name_the_file_and_the_field(load, value):
         DistributionConfig(instance_count=json.loads(value))
 
 
-def aliases(levels, width):
-    lines = (f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * width)}]" for n in range(levels))
-    return YAML + "a0: &a0 x\n" + "\n".join(lines)
+def aliases(levels, width, form="[{}]"):
+    lines = (f"a{n + 1}: &a{n + 1} {form.format(', '.join([f'*a{n}'] * width))}" for n in range(levels))
+    return YAML + "a0: &a0 {x: y}\n" + "\n".join(lines)
 
 
 BAD_FILES = {
@@ -126,7 +138,9 @@ BAD_FILES = {
     "deep YAML": ("x: " + "[" * 500_000, "more than 100 deep"),
     "deep aliases": (aliases(100, 1), "more than 100 deep"),
     "wide aliases": (aliases(30, 9), "larger than 1 MiB with its aliases expanded"),
-    "endless alias": (YAML + "x: &x [*x]", "inside its own anchor"),
+    "endless alias": (YAML + "x: &x [*x]", "more than 100 deep"),
+    "undefined alias": (YAML + "x: *y", "line 11, .*undefined alias"),
+    "wide merges": (aliases(30, 9, "{{<<: [{}]}}"), "larger than 1 MiB with its aliases expanded"),
     "base 60": (YAML + "x: 1" + ":1" * 400_000, "line 11 has over 100 digits"),
 }
 
