@@ -1,6 +1,6 @@
 """The built-in task: a two-layer transformer that predicts the next byte of a text."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,6 @@ _LAYERS = 2
 _EXAMPLE = _CONTEXT + 1
 _MIN_BYTES = 10 * _EXAMPLE
 _MAX_HELD_OUT = 768
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def default_text() -> bytes:
@@ -40,14 +33,16 @@ def default_text() -> bytes:
 
 
 def read_text(path: str) -> bytes:
-    """A file's bytes, with marked UTF-16 and UTF-32 turned into UTF-8 and every line ending into `\\n`."""
+    """A file's bytes, with UTF-16 and UTF-32 turned into UTF-8 and every line ending into `\\n`."""
     try:
-        text = Path(os.path.expanduser(path)).read_bytes()
+        saved = Path(os.path.expanduser(path)).read_bytes()
+        # The escapes carry the bytes of any other encoding through unchanged.
+        text = saved.decode(json.detect_encoding(saved), "surrogateescape").encode(errors="surrogateescape")
     except OSError as error:
         raise UsageError(f"--text {path!r}: {error.strerror}") from error
-    if encoding := next((name for mark, name in _MARKS.items() if text.startswith(mark)), None):
-        text = text.decode(encoding, errors="replace").encode()
-    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"--text {path!r} is damaged, or is not a text: {error}") from error
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not text.strip():
         raise UsageError(f"--text {path!r} is empty")
     if len(text) < _MIN_BYTES:

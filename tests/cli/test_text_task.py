@@ -5,6 +5,7 @@ import codecs
 import numpy as np
 import pytest
 
+from jaxgrad._cli.errors import UsageError
 from jaxgrad._cli.text_task import default_text, logits, read_text, text_task
 
 TEXT = "Grüße aus Köln, à bientôt.\n" * 40
@@ -17,11 +18,12 @@ TEXT = "Grüße aus Köln, à bientôt.\n" * 40
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
         TEXT.encode("utf-32"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("\n", "\r").encode(),
     ],
-    ids=["plain", "bom", "utf-16", "utf-16-be", "utf-32", "windows", "old-mac"],
+    ids=["plain", "bom", "utf-16", "utf-16-be", "unmarked", "utf-32", "windows", "old-mac"],
 )
 def test_one_text_saved_in_many_ways_is_the_same_text(tmp_path, saved):
     (tmp_path / "a.txt").write_bytes(saved)
@@ -32,6 +34,12 @@ def test_one_text_saved_in_many_ways_is_the_same_text(tmp_path, saved):
 def test_other_encodings_are_taken_as_bytes(tmp_path, saved):
     (tmp_path / "a.txt").write_bytes(saved)
     assert read_text(str(tmp_path / "a.txt")) == saved
+
+
+def test_utf_16_that_is_cut_short_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode("utf-16-le")[:-1])
+    with pytest.raises(UsageError, match=r"a\.txt' is damaged.*truncated"):
+        read_text(str(tmp_path / "a.txt"))
 
 
 @pytest.mark.parametrize("size", [490, 491, 5000, 100_000])
