@@ -8,31 +8,48 @@ The launcher runs this file by its path, so that JAX is not imported before the 
 
 import builtins
 import ctypes
+import importlib.util
 import os
-import runpy
 import signal
 import sys
 import types
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 
 _PR_SET_PDEATHSIG = 1
 
 
 def _run(words: list[str]) -> None:
-    # The script's module must last until Python exits. `runpy.run_path` drops it sooner, which loses what is
-    # still buffered in the script's open files, and breaks pickling its classes from then on.
+    # The script's module must last until Python exits. `runpy` drops it sooner, which loses what is still
+    # buffered in the script's open files, and breaks pickling its classes from then on.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
     if words[0] == "-m":
         sys.argv = ["-m", *words[2:]]
-        runpy._run_module_as_main(words[1])  # pyright: ignore[reportAttributeAccessIssue]
+        spec = _find(words[1])
+        get_code = spec and getattr(spec.loader, "get_code", None)
+        if not (spec and get_code and (code := get_code(spec.name))):
+            sys.exit(f"{sys.executable}: No module named {words[1]} that can be run")
+        vars(main).update(vars(importlib.util.module_from_spec(spec)), __name__="__main__")
+        sys.argv[0] = str(spec.origin)
     else:
         sys.argv = words
         main.__file__ = os.path.abspath(words[0])
         main.__loader__ = loader = SourceFileLoader("__main__", main.__file__)
-        exec(compile(loader.get_data(main.__file__), main.__file__, "exec"), vars(main))
+        code = compile(loader.get_data(main.__file__), main.__file__, "exec")
+    exec(code, vars(main))
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Finds what `python -m` runs: the module, or a package's `__main__`."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # A parent package exists, and imports something that does not.
+        return None
+    return _find(f"{name}.__main__") if spec and spec.submodule_search_locations is not None else spec
 
 
 def _show(error: BaseException) -> None:

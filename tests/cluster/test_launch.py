@@ -125,6 +125,7 @@ REPORT_VARIABLES = """
 """
 
 
+@pytest.mark.slow
 def test_against_torchrun(tmp_path, launch, capfd):
     """Every flag of the real torchrun is known, and every variable that it sets has the same value."""
     pytest.importorskip("torch", reason="PyTorch is not installed (make torch)")
@@ -151,12 +152,14 @@ def test_against_torchrun(tmp_path, launch, capfd):
         assert "unrecognized" not in capfd.readouterr().err, flag
 
 
+@pytest.mark.slow
 def test_arguments_pass_through_untouched(launch):
     words = ["--", "$HOME", "a b", "; echo *", "", "--nnodes=7", "--tee", "-m", "-h", "--n", "-", "é\n", "--"]
     code, out, _ = launch("", "import json, sys; print(json.dumps(sys.argv[1:]))", *words)
     assert (code, json.loads(out.removeprefix("[rank 0] "))) == (0, words)
 
 
+@pytest.mark.slow
 def test_script_runs_as_under_python(launch, tmp_path):
     script(tmp_path, "VALUE = 7", "sibling.py")
     source = """
@@ -172,6 +175,7 @@ def test_script_runs_as_under_python(launch, tmp_path):
     assert launch("", source) == (0, f"[rank 0] [14] {tmp_path / 'script.py'} False\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
 @pytest.mark.parametrize("ending", ["", "sys.exit(3)", "1 / 0"])
 def test_script_ends_as_under_python(tmp_path, monkeypatch, target, ending):
@@ -182,7 +186,7 @@ def test_script_ends_as_under_python(tmp_path, monkeypatch, target, ending):
             def method(self): ...
 
         never_closed = open(sys.argv[1], "w")
-        print(sys.argv[0], sys.path[0], __file__, __package__, file=never_closed)
+        print(sys.argv[0], sys.path[0], __file__, __package__, __spec__ and __spec__.name, file=never_closed)
         atexit.register(lambda: print(pickle.dumps(Result()), file=never_closed))
         {ending}
     """
@@ -192,6 +196,7 @@ def test_script_ends_as_under_python(tmp_path, monkeypatch, target, ending):
     assert (tmp_path / "ours").read_text() == (tmp_path / "theirs").read_text() != ""
 
 
+@pytest.mark.slow
 def test_module(tmp_path, monkeypatch, capfd):
     (tmp_path / "pkg").mkdir()
     script(tmp_path / "pkg", "import sys; print(__name__, __package__, sys.argv[1:])", "__main__.py")
@@ -200,6 +205,25 @@ def test_module(tmp_path, monkeypatch, capfd):
     assert capfd.readouterr().out == "[rank 0] __main__ pkg ['-m']\n"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        *((name, f"No module named {name} ") for name in ["absent", "absent.job", "job.py", "empty", "sys"]),
+        ("broken.job", "ModuleNotFoundError: No module named 'absent'"),
+    ],
+)
+def test_module_that_cannot_run(tmp_path, monkeypatch, capfd, name, message):
+    for package in ("empty", "broken"):
+        (tmp_path / package).mkdir()
+    script(tmp_path, "import absent", "broken/__init__.py")
+    script(tmp_path, "", "job.py")
+    monkeypatch.chdir(tmp_path)
+    assert main(["launch", "-m", name]) == 1
+    assert message in capfd.readouterr().err
+
+
+@pytest.mark.slow
 def test_lines_stay_whole_and_carry_their_rank(launch):
     source = """
         import os, sys
@@ -213,6 +237,7 @@ def test_lines_stay_whole_and_carry_their_rank(launch):
     assert sorted(err.splitlines()) == ["[rank 2] no line feed", "[rank 3] no line feed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "code", "message"),
     [
@@ -235,6 +260,7 @@ def test_exit_code_is_the_failure(launch, tmp_path, ending, code, message):
     assert message.replace("FOLDER", str(tmp_path)) in err
 
 
+@pytest.mark.slow
 def test_first_failure_counts_even_if_it_is_the_last_to_exit(launch, tmp_path):
     source = """
         import atexit, os, pathlib, sys, time
@@ -268,6 +294,7 @@ STUBBORN = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a launcher adopt daemons")
 @pytest.mark.parametrize(("cause", "code"), [(None, 7), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_nothing_outlives_the_job(tmp_path, cause, code):
@@ -285,6 +312,7 @@ def test_nothing_outlives_the_job(tmp_path, cause, code):
         finish(launcher, code)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 def test_processes_end_with_a_launcher_that_is_killed(tmp_path):
     with started(
@@ -295,6 +323,7 @@ def test_processes_end_with_a_launcher_that_is_killed(tmp_path):
         wait_until(lambda: is_gone(pid))
 
 
+@pytest.mark.slow
 def test_unread_output_does_not_delay_stopping(tmp_path):
     source = """
         import os, pathlib, sys
@@ -310,12 +339,14 @@ def test_unread_output_does_not_delay_stopping(tmp_path):
         finish(launcher, 143)
 
 
+@pytest.mark.slow
 def test_an_earlier_child_of_the_launcher_is_left_alone(launch):
     with started(["sleep", 600]) as stranger:
         assert launch("", "raise SystemExit(3)")[0] == 3
         assert not is_gone(stranger.pid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("restarts", "code"), [(1, 11), (2, 0), (3, 0)])
 def test_restarts(launch, restarts, code):
     source = """
