@@ -79,8 +79,8 @@ def bind_gloo(host: str, port: int) -> None:
     """Makes Gloo listen where the other processes can reach it. Call it once they have all joined.
 
     Left alone, Gloo takes the address of the machine's name. That is open to the network in a one-machine
-    job, and on Debian and Ubuntu it is 127.0.1.1, which no other machine can reach. JAX has no setting for
-    it, so this fills in an argument of the function that JAX calls when it starts the CPU backend.
+    job, and on Debian and Ubuntu it is 127.0.1.1, which no other machine can reach. JAX has no public way
+    to choose, so this fills in an argument of the private function that it calls to start the CPU backend.
     """
     if is_loopback(host):
         where = {"hostname": LOOPBACK}

@@ -119,11 +119,25 @@ def found(out):
 ON_LOOPBACK = [[[0, 1], ["127.0.0.1"] * 2], [[0, 1], ["127.0.0.1"]]]
 
 
+@pytest.mark.slow
 def test_one_machine_connects_past_a_proxy(tmp_path, closed_port):
     words = [*LAUNCH, "--nproc-per-node", 2, script(tmp_path, LISTENERS)]
     assert found(run(words, http_proxy=f"http://127.0.0.1:{closed_port}")[0]) == ON_LOOPBACK
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a second loopback address")
+def test_gloo_listens_where_it_is_told(tmp_path):
+    """This rests on a private function of jaxlib. Gloo would never choose this address by itself."""
+    source = """
+    from jaxgrad._cluster import network
+    network.LOOPBACK = "127.0.0.77"
+    """
+    out, _ = run([*LAUNCH, "--nproc-per-node", 2, script(tmp_path, source + LISTENERS)])
+    assert found(out) == [[[0, 1], ["127.0.0.1", "127.0.0.77"]], [[0, 1], ["127.0.0.77"]]]
+
+
+@pytest.mark.slow
 @needs_namespaces
 def test_one_machine_listens_on_loopback_though_its_name_is_on_the_network(tmp_path):
     words = [*LAUNCH, "--nproc-per-node=2", script(tmp_path, LISTENERS)]
@@ -131,6 +145,7 @@ def test_one_machine_listens_on_loopback_though_its_name_is_on_the_network(tmp_p
         assert found(run(machine.command(words))[0]) == ON_LOOPBACK
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_machines_whose_names_resolve_to_loopback_find_each_other(tmp_path):
     """Debian's /etc/hosts gives a machine's own name the address 127.0.1.1."""
@@ -159,6 +174,7 @@ FAILS_WHILE_THE_OTHER_WAITS = """
 """
 
 
+@pytest.mark.slow
 def test_launcher_sees_a_failure_while_jax_waits_at_exit(tmp_path):
     path = script(tmp_path, FAILS_WHILE_THE_OTHER_WAITS.format("raise SystemExit(3)"))
     with started([*LAUNCH, "--nproc-per-node", 2, path]) as launcher:
@@ -168,6 +184,7 @@ def test_launcher_sees_a_failure_while_jax_waits_at_exit(tmp_path):
         assert time.monotonic() - start < 10
 
 
+@pytest.mark.slow
 def test_an_exception_ends_its_process_under_any_launcher(tmp_path):
     words = [sys.executable, script(tmp_path, FAILS_WHILE_THE_OTHER_WAITS.format("1 / 0"))]
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": network.free_port()}
