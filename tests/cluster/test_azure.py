@@ -9,7 +9,7 @@ from jaxgrad import DistributionConfig
 from tests.cluster.support import ROOT
 
 # azure-ai-ml uses parts of marshmallow that are deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 @pytest.fixture

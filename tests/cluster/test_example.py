@@ -20,6 +20,8 @@ from tests.cluster.support import (
     started,
 )
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/many_processes.py"
 
 # Runs the example with one more listener, which can kill a worker and which fingerprints the final state.

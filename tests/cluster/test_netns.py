@@ -7,7 +7,7 @@ import pytest
 from benchmarks import netns
 from tests.cluster.support import needs_namespaces
 
-pytestmark = needs_namespaces
+pytestmark = [pytest.mark.slow, needs_namespaces]
 
 RECEIVE = """
 import socket
