@@ -1,9 +1,11 @@
-"""Records what the released library computes: `python -m tests.released.record`.
+"""Records what the released library computes and saves: `python -m tests.released.record`.
 
 It must run on the released commit, 64226af, and refuses any other library: copy this folder into a checkout of
 that commit, run it there, and copy `fixtures` back. A test that fails is never a reason to record again.
 """
 
+import argparse
+import shutil
 import sys
 import zlib
 from pathlib import Path
@@ -13,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
-from tests.released import trajectory
+from tests.released import runs, trajectory
 from tests.released.cases import CASES
+from tests.train.make_fixture import forget_path
 
 RELEASE, RELEASE_CHECKSUM = "64226af", 766420245
 # Several times the rounding error of float32.
@@ -59,10 +62,47 @@ def record_trajectory(name):
     sys.exit(f"{name} is near a tie with every seed.")
 
 
-def main():
-    require_release()
-    jax.config.update("jax_disable_most_optimizations", True)
+def record_checkpoint(name):
+    """Saves a run that is far from ties. Returns what it saved, and what it went on to compute."""
+    init, step = runs.trainer(name)
+
+    def whole_run(batches):
+        state, _ = runs.train(step, init(runs.initial()), batches[: runs.SAVED_AT])
+        return runs.go_on(step, state, batches)
+
+    for seed in range(SEEDS):
+        batches = runs.batches(seed)
+        if name in runs.DEFAULTS or is_far_from_ties(whole_run, batches, runs.TOLERANCE):
+            print(f"{name}: seed {seed}", flush=True)
+            state, _ = runs.train(step, init(runs.initial()), batches[: runs.SAVED_AT])
+            forget_path(jaxgrad.save(runs.FOLDER / name, state))
+            recorded = {f"{name}-saved": (seed, trajectory.by_path(state))}
+            return (
+                recorded if name in runs.DEFAULTS else recorded | {f"{name}-next": (seed, whole_run(batches))}
+            )
+    sys.exit(f"{name} is near a tie with every seed.")
+
+
+def record_trajectories():
     trajectory.write({name: record_trajectory(name) for name in CASES})
+
+
+def record_checkpoints():
+    shutil.rmtree(runs.FOLDER, ignore_errors=True)
+    recorded = {key: value for name in runs.RUNS for key, value in record_checkpoint(name).items()}
+    trajectory.write(recorded, runs.VALUES)
+
+
+def main():
+    parts = {"trajectories": record_trajectories, "checkpoints": record_checkpoints}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    require_release()
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_disable_most_optimizations", True)
+    for part in [only] if only else parts:
+        parts[part]()
 
 
 if __name__ == "__main__":

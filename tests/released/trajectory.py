@@ -11,7 +11,8 @@ import optax
 
 from tests.released.cases import AXIS
 
-FILE = Path(__file__).parent / "fixtures" / "trajectories.npz"
+FIXTURES = Path(__file__).parent / "fixtures"
+FILE = FIXTURES / "trajectories.npz"
 STEPS = 4
 SMALL = {
     "a": ((6, 8), np.float32),
@@ -109,25 +110,24 @@ def differences(actual, expected, tolerance):
     return found
 
 
-def write(recorded):
+def write(recorded, path=FILE):
     """Stores each case's seed and leaves. One array a case keeps the file small."""
     index, arrays = {}, {}
     for name, (seed, leaves) in recorded.items():
         values = digests(leaves)
         index[name] = {"seed": seed, "forms": forms(leaves), "sizes": [x.size for x in values.values()]}
         arrays[name] = np.concatenate(list(values.values()))
-    FILE.parent.mkdir(exist_ok=True)
-    np.savez_compressed(FILE, index=json.dumps(index).encode(), **arrays)
+    np.savez_compressed(path, index=json.dumps(index).encode(), **arrays)
 
 
-def read_index():
-    with np.load(FILE) as file:
+def read_index(path=FILE):
+    with np.load(path) as file:
         return json.loads(file["index"].item())
 
 
-def read(name):
+def read(name, path=FILE):
     """A case's seed, and the forms and digests of its leaves."""
-    entry = read_index()[name]
-    with np.load(FILE) as file:
+    entry = read_index(path)[name]
+    with np.load(path) as file:
         values = np.split(file[name], np.cumsum(entry["sizes"])[:-1])
     return entry["seed"], entry["forms"], dict(zip(entry["forms"], values, strict=True))

@@ -1,0 +1,61 @@
+"""Checkpoints that the release wrote open whole, and training goes on from them."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgrad
+from tests.released import runs, trajectory
+
+trainer = functools.cache(runs.trainer)
+
+
+def restored(name):
+    return jaxgrad.restore(runs.FOLDER / name, trainer(name).init(runs.initial()))
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_every_saved_value_comes_back(name):
+    _, forms, expected = trajectory.read(f"{name}-saved", runs.VALUES)
+    leaves = trajectory.by_path(restored(name))
+    assert forms.items() <= trajectory.forms(leaves).items()  # A migration may add leaves.
+    assert not trajectory.differences(trajectory.digests(leaves), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("name", runs.PINNED)
+def test_the_next_steps_are_those_of_the_release(name):
+    seed, _, expected = trajectory.read(f"{name}-next", runs.VALUES)
+    leaves = runs.go_on(trainer(name).step, restored(name), runs.batches(seed))
+    assert not trajectory.differences(trajectory.digests(leaves), expected, runs.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", runs.DEFAULTS)
+def test_the_default_recipe_goes_on_learning(name):
+    seed, *_ = trajectory.read(f"{name}-saved", runs.VALUES)
+    state, losses = runs.train(trainer(name).step, restored(name), runs.batches(seed, 125)[runs.SAVED_AT :])
+    assert state.step == jaxgrad.step_count(state) == 125
+    first, middle, last = losses.reshape(3, -1).mean(axis=1)
+    assert first > middle > last
+    assert last < first / 3
+
+
+@pytest.mark.parametrize("name", runs.DEFAULTS)
+def test_the_default_recipe_sends_the_saved_residual(name):
+    """Without gradients, all that tells the run from one with no residual is what was waiting in it."""
+    seed, _, saved = trajectory.read(f"{name}-saved", runs.VALUES)
+    waiting = np.concatenate(
+        [x.reshape(2, -1).mean(axis=0) for path, x in saved.items() if ".residual[" in path]
+    )
+    zeros = [jax.tree.map(np.zeros_like, runs.batches(seed)[0])] * 100
+
+    def end_of(state):
+        params = jaxgrad.unreplicate(runs.train(trainer(name).step, state, zeros)[0].params)
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)])
+
+    def emptied(path, x):
+        return x * 0 if ".residual[" in jax.tree_util.keystr(path) else x
+
+    sent = end_of(restored(name)) - end_of(jax.tree.map_with_path(emptied, restored(name)))
+    assert np.linalg.norm(sent - waiting) < 0.5 * np.linalg.norm(waiting)
