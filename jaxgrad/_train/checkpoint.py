@@ -1,8 +1,10 @@
 """Saving and restoring a state with Orbax."""
 
+import dataclasses
 import glob
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from jax.sharding import AbstractMesh, Sharding
 from jaxgrad._checks import static_integer
 from jaxgrad._train import folder as folders
 from jaxgrad._train.layout import TrainState
+from jaxgrad._train.migrations import Saved, SavedLeaf, migrate
 from jaxgrad._train.processes import on_first_process
 from jaxgrad._train.replicate import is_key
 from jaxgrad._train.resize import count_workers, resize
@@ -58,7 +61,8 @@ def restore(folder: str | os.PathLike[str], like: T) -> T:
     """Loads the newest checkpoint in a folder.
 
     If `like` has another number of workers, each gets the mean of the saved workers' floating-point values,
-    so the mean of what was not yet sent stays the same. With many processes, all call this.
+    so the mean of what was not yet sent stays the same. A checkpoint of an older format is converted as it is
+    read. With many processes, all call this.
 
     Args:
         folder: A folder that `save` wrote to, or the path of one checkpoint in it.
@@ -75,28 +79,28 @@ def restore(folder: str | os.PathLike[str], like: T) -> T:
     root = folders.local_path(folder)
     wanted, workers = _describe(like), count_workers(like)
 
-    def open_newest() -> tuple[str, int | None] | None:
+    def verified_newest() -> str | None:
         try:
             checkpoint = folders.find(root)
         except FileNotFoundError:
             return None
-        manifest = folders.verified_manifest(checkpoint)
-        _check_same_model(checkpoint, manifest["leaves"], manifest["workers"], wanted, workers)
-        return str(checkpoint), None if manifest["leaves"] == wanted else manifest["workers"]
+        folders.verify(checkpoint)
+        return str(checkpoint)
 
-    found = on_first_process(open_newest)
+    found = on_first_process(verified_newest)
     if found is None:
         raise FileNotFoundError(f"There is no complete checkpoint in {root}.")
-    checkpoint, saved_workers = Path(found[0]), found[1]
+    checkpoint = Path(found)
+    saved = _open(checkpoint, like)
+    _check_same_model(checkpoint, saved, wanted, workers)
     leaves, treedef = jax.tree.flatten(like)
     stored = {str(i): _stored_form(leaf) for i, leaf in enumerate(leaves)}
-    filled = {name: form for name, form in stored.items() if form.size}
-    if saved_workers is None or workers is None:
-        arrays = _read(checkpoint, filled)
-    else:
+    if saved.workers and workers and saved.workers != workers:
         # One leaf at a time, because all workers' values of it have to meet on the host.
-        resized = resize(like, saved_workers, workers, _host_reader(checkpoint, stored))
+        resized = resize(like, saved.workers, workers, lambda i: saved.leaves[i].read())
         arrays = {str(i): _place(value, stored[str(i)]) for i, value in resized}
+    else:
+        arrays = _load(checkpoint, saved, stored)
     for name in stored.keys() - arrays.keys():
         arrays[name] = _place(np.zeros(stored[name].shape, stored[name].dtype), stored[name])
     return treedef.unflatten(_as_type_of(leaf, arrays[str(i)]) for i, leaf in enumerate(leaves))
@@ -113,26 +117,47 @@ def _describe(tree: Any) -> list[dict[str, Any]]:
     return described
 
 
-def _check_same_model(
-    checkpoint: Path, saved: list[dict], saved_workers: int | None, wanted: list[dict], workers: int | None
-) -> None:
+@dataclasses.dataclass(frozen=True)
+class _OnDisk:
+    """The `read` of a leaf whose values are as they were saved."""
+
+    checkpoint: Path
+    name: str
+
+    def __call__(self) -> np.ndarray:
+        return _read(self.checkpoint, {self.name: None})[self.name]
+
+
+def _open(checkpoint: Path, like: Any) -> Saved:
+    """What a checkpoint holds, in the current format."""
+
+    def leaf(index: int, path: str, shape: list[int], dtype: str) -> SavedLeaf:
+        read = _OnDisk(checkpoint, str(index)) if math.prod(shape) else lambda: np.zeros(shape, dtype)
+        return SavedLeaf(path, tuple(shape), dtype, read)
+
+    manifest = folders.read_manifest(checkpoint)
+    leaves = tuple(leaf(i, **described) for i, described in enumerate(manifest["leaves"]))
+    return migrate(Saved(manifest["workers"], leaves), manifest["format_version"], like)
+
+
+def _check_same_model(checkpoint: Path, saved: Saved, wanted: list[dict], workers: int | None) -> None:
     def different(fault: str) -> ValueError:
         return ValueError(f"The checkpoint {checkpoint} is of another model or optimizer: {fault}.")
 
-    saved_paths, paths = ([leaf["path"] for leaf in leaves] for leaves in (saved, wanted))
+    saved_paths, paths = [leaf.path for leaf in saved.leaves], [leaf["path"] for leaf in wanted]
     if saved_paths != paths:
         if lacking := set(paths) - set(saved_paths):
             raise different(f"it has no state{min(lacking)}")
         if extra := set(saved_paths) - set(paths):
             raise different(f"it also has state{min(extra)}")
         raise different("its leaves are in another order")
-    for old, new in zip(saved, wanted, strict=True):
-        shape = list(old["shape"])
-        if shape and saved_workers and workers:
-            shape[0] = shape[0] // saved_workers * workers
-        if (shape, old["dtype"]) != (new["shape"], new["dtype"]):
+    for old, new in zip(saved.leaves, wanted, strict=True):
+        shape = list(old.shape)
+        if shape and saved.workers and workers:
+            shape[0] = shape[0] // saved.workers * workers
+        if (shape, old.dtype) != (new["shape"], new["dtype"]):
             raise different(
-                f"its state{old['path']} is {old['dtype']}{old['shape']}, not {new['dtype']}{new['shape']}"
+                f"its state{old.path} is {old.dtype}{list(old.shape)}, not {new['dtype']}{new['shape']}"
             )
 
 
@@ -158,23 +183,36 @@ def _stored_form(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
-def _read(checkpoint: Path, forms: dict[str, jax.ShapeDtypeStruct], *, place: bool = True) -> dict[str, Any]:
+def _load(checkpoint: Path, saved: Saved, forms: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    """Places each leaf that is not empty. Those that a migration computes pass through the host, one at a time."""
+    arrays, direct = {}, {}
+    for leaf, (name, form) in zip(saved.leaves, forms.items(), strict=True):
+        if not form.size:
+            continue
+        # A migration may give one saved array to several leaves, and each needs its own copy.
+        if isinstance(leaf.read, _OnDisk) and leaf.read.name not in direct:
+            direct[leaf.read.name] = name
+        else:
+            arrays[name] = _place(np.asarray(leaf.read()), form)
+    shardings = {old: forms[new].sharding if _spread(forms[new]) else None for old, new in direct.items()}
+    for old, value in _read(checkpoint, shardings).items() if direct else ():
+        arrays[direct[old]] = _place(value, forms[direct[old]])
+    return arrays
+
+
+def _read(checkpoint: Path, shardings: Mapping[str, Sharding | None]) -> dict[str, Any]:
+    """Reads the named arrays, each onto its sharding or else onto the host."""
     import orbax.checkpoint as ocp
 
     how = {
-        name: ocp.ArrayRestoreArgs(sharding=form.sharding)
-        if place and _spread(form)
-        else ocp.RestoreArgs(restore_type=np.ndarray)
-        for name, form in forms.items()
+        name: ocp.RestoreArgs(restore_type=np.ndarray)
+        if sharding is None
+        else ocp.ArrayRestoreArgs(sharding=sharding)
+        for name, sharding in shardings.items()
     }
-    request = ocp.args.PyTreeRestore(dict.fromkeys(forms, 0), restore_args=how, partial_restore=True)
+    request = ocp.args.PyTreeRestore(dict.fromkeys(shardings, 0), restore_args=how, partial_restore=True)
     with ocp.PyTreeCheckpointer() as checkpointer:
-        arrays = checkpointer.restore(checkpoint / folders.ARRAYS, args=request)
-    return {name: _place(x, forms[name]) if place else x for name, x in arrays.items()}
-
-
-def _host_reader(checkpoint: Path, stored: dict[str, Any]) -> Callable[[int], np.ndarray]:
-    return lambda i: _read(checkpoint, {str(i): stored[str(i)]}, place=False)[str(i)]
+        return checkpointer.restore(checkpoint / folders.ARRAYS, args=request)
 
 
 def _place(value: Any, form: jax.ShapeDtypeStruct) -> Any:

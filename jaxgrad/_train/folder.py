@@ -15,7 +15,7 @@ from typing import Any
 
 from jaxgrad._train.processes import gather, on_first_process
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Each step up needs an entry in `migrations.MIGRATIONS`.
 MANIFEST = "jaxgrad.json"
 ARRAYS = "arrays"
 
@@ -98,8 +98,13 @@ def find(path: Path) -> Path:
     raise FileNotFoundError(f"There is no complete checkpoint in {path}.")
 
 
-def verified_manifest(checkpoint: Path) -> dict[str, Any]:
-    """Reads a checkpoint's manifest, and checks every file against it."""
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's manifest, unchecked."""
+    return json.loads((checkpoint / MANIFEST).read_bytes())
+
+
+def verify(checkpoint: Path) -> None:
+    """Checks a checkpoint's manifest, and every file against it."""
 
     def damaged(fault: str) -> ValueError:
         return ValueError(
@@ -107,7 +112,7 @@ def verified_manifest(checkpoint: Path) -> dict[str, Any]:
         )
 
     try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        manifest = read_manifest(checkpoint)
         is_newer = manifest["format_version"] > FORMAT_VERSION
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(f"{MANIFEST} is missing or unreadable") from error
@@ -123,7 +128,6 @@ def verified_manifest(checkpoint: Path) -> dict[str, Any]:
             raise damaged(f"{name} is missing")
         if _checksum(checkpoint / name) != checksum:
             raise damaged(f"{name} has changed")
-    return manifest
 
 
 def _own_checksum(manifest: dict[str, Any]) -> int:

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxgrad
+from jaxgrad._train.folder import FORMAT_VERSION
 from tests.train import make_fixture
 from tests.train.problem import RATE, assert_close, compressed, dense_sgd, initial, loss_fn, make_batches
 
@@ -161,8 +162,9 @@ def test_damage_to_any_file_is_named_as_such(tmp_path, damage):
 
 
 def test_a_newer_format_is_named_as_such(tmp_path):
-    (jaxgrad.save(tmp_path, [1]) / "jaxgrad.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="newer format, version 2"):
+    newer = FORMAT_VERSION + 1
+    (jaxgrad.save(tmp_path, [1]) / "jaxgrad.json").write_text(json.dumps({"format_version": newer}))
+    with pytest.raises(ValueError, match=f"newer format, version {newer}"):
         jaxgrad.restore(tmp_path, [0])
 
 
@@ -190,7 +192,8 @@ def test_what_cannot_be_saved_or_found(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_committed_checkpoint_of_format_1_still_opens():
-    folder = make_fixture.FIXTURES / "format-1"
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_the_committed_checkpoint_of_each_format_still_opens(version):
+    folder = make_fixture.FIXTURES / f"format-{version}"
     state = jaxgrad.restore(folder, make_fixture.trainer(2)[0])
     assert make_fixture.values(state) == json.loads((folder / "values.json").read_text())

@@ -1,0 +1,108 @@
+import dataclasses
+import json
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgrad
+from jaxgrad._train import checkpoint, folder
+from jaxgrad._train.migrations import MIGRATIONS, SavedLeaf
+from tests.train.make_fixture import FIXTURES
+
+
+@pytest.fixture
+def next_format(monkeypatch):
+    """Makes up a format after the current one, to which a function of the old leaves, by path, leads."""
+
+    def add(change):
+        def migration(saved, like):
+            leaves = change({leaf.path: leaf for leaf in saved.leaves})
+            return dataclasses.replace(saved, leaves=tuple(leaves))
+
+        monkeypatch.setitem(MIGRATIONS, folder.FORMAT_VERSION, migration)
+        monkeypatch.setattr(folder, "FORMAT_VERSION", folder.FORMAT_VERSION + 1)
+
+    return add
+
+
+def renamed(leaf, path):
+    return dataclasses.replace(leaf, path=path)
+
+
+def mapped(leaf, fn, **changes):
+    return dataclasses.replace(leaf, read=lambda: fn(leaf.read()), **changes)
+
+
+def test_every_format_has_a_fixture_and_a_migration_to_the_next():
+    assert sorted(MIGRATIONS) == list(range(1, folder.FORMAT_VERSION)), "add a step to MIGRATIONS"
+    for version in range(1, folder.FORMAT_VERSION + 1):
+        found = folder.checkpoints(FIXTURES / f"format-{version}")
+        assert found, "run python -m tests.train.make_fixture"
+        assert folder.read_manifest(found[-1])["format_version"] == version
+
+
+def test_leaves_can_be_renamed_reordered_copied_added_and_dropped(tmp_path, next_format):
+    key, empty = jax.random.key(1), jnp.zeros((0, 2), jnp.bfloat16)
+    jaxgrad.save(tmp_path, {"a": jnp.arange(3.0), "dropped": 7, "empty": empty, "key": key})
+    next_format(
+        lambda old: [
+            SavedLeaf("['added']", (), "int32", lambda: np.int32(5)),
+            mapped(old["['empty']"], lambda x: x.sum(axis=0), shape=(2,)),
+            old["['key']"],
+            renamed(old["['a']"], "['y']"),
+            renamed(old["['a']"], "['z']"),
+        ]
+    )
+    a = jnp.arange(3.0)
+    expected = {"added": jnp.int32(5), "empty": empty.sum(axis=0), "key": key, "y": a, "z": a}
+    restored = jaxgrad.restore(tmp_path, jax.eval_shape(lambda: expected))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and (a == b).all(), restored, expected))
+
+
+def test_a_checkpoint_passes_through_each_later_migration_in_order(tmp_path, next_format):
+    paths = [jaxgrad.save(tmp_path, [1.0])]
+    next_format(lambda old: [mapped(old["[0]"], lambda x: x + 2)])
+    paths.append(jaxgrad.save(tmp_path, [1.0]))
+    next_format(lambda old: [mapped(old["[0]"], lambda x: x * 10)])
+    paths.append(jaxgrad.save(tmp_path, [1.0]))
+    for _ in range(2):  # Reading changes nothing on disk.
+        assert [jaxgrad.restore(path, [0.0]) for path in paths] == [[30.0], [10.0], [1.0]]
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"), [(2, [[0, 1, 2, 3], [4, 5, 6, 7]]), (3, [[2, 3, 4, 5]] * 3)]
+)
+def test_values_change_shape_before_they_move_to_other_workers(tmp_path, next_format, workers, expected):
+    jaxgrad.save(tmp_path, jax.pmap(lambda x: {"x": x})(np.arange(8, dtype=np.float32).reshape(2, 2, 2)))
+    next_format(lambda old: [mapped(old["['x']"], lambda x: x.reshape(2, 4), shape=(2, 4))])
+    like = jaxgrad.replicate({"x": jnp.zeros(4)}, workers)
+    restored = jaxgrad.restore(tmp_path, like)
+    assert restored["x"].tolist() == expected
+    assert restored["x"].sharding == like["x"].sharding
+
+
+def test_a_leaf_whose_values_stay_is_not_gathered_on_the_host(tmp_path, next_format, monkeypatch):
+    value = jaxgrad.replicate(jnp.arange(3.0), 2)
+    jaxgrad.save(tmp_path, {"old": value})
+    next_format(lambda old: [renamed(old["['old']"], "['new']")])
+    requests, read = [], checkpoint._read
+    monkeypatch.setattr(checkpoint, "_read", lambda path, how: requests.append(how) or read(path, how))
+    chex.assert_trees_all_equal(jaxgrad.restore(tmp_path, {"new": value}), {"new": value})
+    assert requests == [{"0": value.sharding}]
+
+
+def test_another_model_is_judged_after_the_migration(tmp_path, next_format):
+    jaxgrad.save(tmp_path, {"old": 1})
+    next_format(lambda old: [renamed(old["['old']"], "['new']")])
+    with pytest.raises(ValueError, match=r"another model.*it has no state\['old'\]"):
+        jaxgrad.restore(tmp_path, {"old": 0})
+
+
+def test_a_changed_version_is_damage_and_reaches_no_migration(tmp_path):
+    manifest = jaxgrad.save(tmp_path, [1]) / folder.MANIFEST
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 0}))
+    with pytest.raises(ValueError, match="is damaged"):
+        jaxgrad.restore(tmp_path, [0])
