@@ -36,22 +36,17 @@ nav:
   - index.md
   - Start:
       - getting-started.md
-      - choosing.md
-      - frameworks.md
-      - equivalents.md
-  - Transformations:
-      - rmsprop.md
       - sharing.md
-      - tuning.md
-      - cookbook.md
-  - Running:
+  - Guides:
+      - choosing.md
       - training.md
+      - frameworks.md
       - checkpoints.md
       - many-machines.md
-  - Measuring:
       - compare.md
-      - plan.md
       - traffic.md
+      - cookbook.md
+      - equivalents.md
   - Results:
       - performance.md
       - quality.md
