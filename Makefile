@@ -1,17 +1,21 @@
-# Every target sets up what it needs in .venv. PYTHON must be 3.11 or later.
+# Every target but check-device sets up what it needs in .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 ARGS ?=
 
-.PHONY: demo test lint docs bench study torch clean
+.PHONY: demo test test-all lint docs bench check-device study torch clean
 
 demo: $(VENV)/.base
 	$(BIN)/jaxgrad compare $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -22,8 +26,13 @@ lint: $(VENV)/.lint
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build $(ARGS)
 
-bench: $(VENV)/.bench torch
+# The compilers install into an environment of their own, and need no peer.
+bench: $(if $(filter accelerators,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the JAX that PYTHON already has. It installs nothing.
+check-device:
+	$(PYTHON) -m benchmarks.device $(ARGS)
 
 study: $(VENV)/.study
 	$(BIN)/python -m benchmarks.study $(ARGS)
@@ -33,7 +42,7 @@ torch: $(VENV)/.base
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 
 clean:
-	rm -rf .venv .venv-newest site jaxgrad-compare
+	rm -rf .venv .venv-newest .venv-accelerators site device-report.md jaxgrad-compare
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxgrad needs Python 3.11 or later: run make with PYTHON=python3.11")'
@@ -41,6 +50,10 @@ $(VENV)/.base: pyproject.toml
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.study: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.# With the JAX that PYTHON already has. It installs nothing.
+check-device:
+	$(PYTHON) -m benchmarks.device $(ARGS)
+
+study: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@

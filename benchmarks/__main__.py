@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.accelerators import environment
 
-_SECTIONS = ("link", "selection", "feedback", "rmsprop", "scaling")
+_SECTIONS = ("link", "selection", "feedback", "rmsprop", "scaling", "accelerators")
 
 
 def _processor() -> str:
@@ -20,8 +21,24 @@ def _processor() -> str:
     return f"{os.cpu_count()} cores of {names[0] if names else platform.processor()}"
 
 
+def _accelerators() -> str | None:
+    if reason := environment.why_unavailable():
+        print(f"Skipped the accelerators: {reason}.", file=sys.stderr)
+        return None
+    environment.install()
+
+    def table(target: str) -> str:
+        text = environment.run("-m", "benchmarks.accelerators.tables", target)
+        return f"For the {target}, compiled on {_processor()} with jax {version('jax')}:\n\n{text}"
+
+    refused = "The registry did not give `libtpu`, so a TPU has no estimate, only the last column."
+    return f"{table('H100')}\n{table('v5e') if environment.install_libtpu() else refused}"
+
+
 def _measure(section: str) -> str | None:
     """One section's table and where it was measured, or None if it cannot run here."""
+    if section == "accelerators":
+        return _accelerators()
     import jax
 
     if section == "scaling":
@@ -47,9 +64,11 @@ def _measure(section: str) -> str | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=_SECTIONS, help="run one section")
+    parser.add_argument("section", nargs="?", choices=_SECTIONS, help="run one section")
+    parser.add_argument("--only", choices=_SECTIONS, help="the same")
     parser.add_argument("--no-write", action="store_true", help="print the tables, and leave the docs alone")
     args = parser.parse_args()
+    args.only = args.only or args.section
     # PyTorch shares the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not args.only:

@@ -1,26 +1,13 @@
-"""GPT-2's leaves, and real gradients from `distilbert/distilgpt2`."""
+"""Real gradients from `distilbert/distilgpt2`."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 _MODEL = "distilbert/distilgpt2"
-_WIDTH, _HEADS, _TOKENS = 768, 12, 256
-
-
-def shapes(layers: int = 12) -> dict[str, jax.ShapeDtypeStruct]:
-    """The 148 leaves of GPT-2, 124M parameters."""
-    found = {"wte": (50257, _WIDTH), "wpe": (1024, _WIDTH), "ln_f.weight": (_WIDTH,), "ln_f.bias": (_WIDTH,)}
-    widths = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
-    for layer in range(layers):
-        for name, (rows, columns) in widths.items():
-            found[f"h.{layer}.{name}.weight"] = (rows * _WIDTH, columns * _WIDTH)
-            found[f"h.{layer}.{name}.bias"] = (columns * _WIDTH,)
-        found |= {f"h.{layer}.ln_{i}.{part}": (_WIDTH,) for i in (1, 2) for part in ("weight", "bias")}
-    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in found.items()}
+_HEADS, _TOKENS = 12, 256
 
 
 def _loss(params: dict[str, Any], tokens: jax.Array) -> jax.Array:

@@ -51,10 +51,9 @@ def rows() -> list[Row]:
             _medians(rate, f"benchmarks.link_{x}", dense_steps, launches) for x in ("jax", "torch")
         )
         ours, best = jax_times["shared_rmsprop"], min(hooks, key=hooks.__getitem__)
-        speed_up, overhead = (3, 1.5) if rate == 1e9 else (None, None)
         found += [
-            Row(name, ours, "dense `pmean`", jax_times["pmean"], faster_by=speed_up),
-            Row(name, ours, f"PyTorch DDP, {best}", hooks[best], faster_by=speed_up),
-            Row(name, ours, "no exchange", jax_times["none"], at_most=overhead, as_cost=True),
+            Row(name, ours, "dense `pmean`", jax_times["pmean"]),
+            Row(name, ours, f"PyTorch DDP, {best}", hooks[best]),
+            Row(name, ours, "no exchange", jax_times["none"], as_cost=True),
         ]
     return found

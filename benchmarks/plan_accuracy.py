@@ -1,7 +1,7 @@
 """`jaxgrad.plan` against the measured step time of two processes on a rate-limited link.
 
 Run as root, on an idle Linux machine with two cores or more: `python -m benchmarks.plan_accuracy`.
-It prints the table in docs/plan.md.
+It prints the table in docs/traffic.md.
 """
 
 import functools

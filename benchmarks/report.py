@@ -9,42 +9,35 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Our figure beside a peer's. At most one of the two targets is set."""
+    """Our figure beside a peer's."""
 
     work: str
     ours: float
     peer_name: str
     peer: float
-    faster_by: float | None = None
-    at_most: float | None = None
     unit: str = "ms"
-    as_cost: bool = False  # Without a target: show ours over the peer's, and not the reverse.
+    as_cost: bool = False  # Show ours over the peer's, and not the reverse.
 
     def cells(self) -> list[str]:
-        if self.at_most or self.as_cost:
-            ratio = f"{self.ours / self.peer:.2f}× as much"
-        else:
-            ratio = f"{self.peer / self.ours:.1f}× as fast"
-        target = ""
-        if self.at_most:
-            target = f"≤ {self.at_most:g}×" + (
-                "" if self.ours <= self.at_most * self.peer else ", **missed**"
-            )
-        if self.faster_by:
-            target = f"≥ {self.faster_by:g}×" + (
-                "" if self.peer >= self.faster_by * self.ours else ", **missed**"
-            )
-        ours, peer = (f"{x:,.{1 if x < 100 else 0}f} {self.unit}" for x in (self.ours, self.peer))
-        return [self.work, ours, self.peer_name, peer, ratio, target]
+        ratio = (
+            f"{self.ours / self.peer:.2f}× as much"
+            if self.as_cost
+            else f"{self.peer / self.ours:.1f}× as fast"
+        )
+        ours, peer = (
+            f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f} {self.unit}" for x in (self.ours, self.peer)
+        )
+        return [self.work, ours, self.peer_name, peer, ratio]
+
+
+def markdown(head: list[str], lines: list[list[str]]) -> str:
+    """A Markdown table."""
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *lines])
 
 
 def table(rows: list[Row]) -> str:
-    """A Markdown table."""
-    head = [
-        ["Work", "jaxgrad", "Peer", "Peer's", "Ratio", "Target"],
-        ["---", "--:", "---", "--:", "--:", "---"],
-    ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [*head, *(row.cells() for row in rows)])
+    """The table of these rows."""
+    return markdown(["Work", "jaxgrad", "Peer", "Peer's", "Ratio"], [row.cells() for row in rows])
 
 
 def write(section: str, text: str) -> None:

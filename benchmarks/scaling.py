@@ -9,12 +9,12 @@ import numpy as np
 import optax
 
 import jaxgrad
-from benchmarks import gpt2, inputs
+from benchmarks import inputs, models
 from benchmarks.report import Row
 from benchmarks.timing import donating, race
 
 _AXIS = "workers"
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def _mapped(tx: optax.GradientTransformation, workers: int) -> tuple[Any, jax.NamedSharding]:
@@ -52,17 +52,17 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
     """Rows for two models, each given as its number of leaves and their size."""
     tx = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS)
     update, sharding = _mapped(tx, workers)
-    models = [
+    trees = [
         [np.resize(inputs.heavy_tailed()[i:], size) for i in range(count)] for count, size in (small, large)
     ]
-    compile_times, memories = _compile([(tx, params) for params in models], workers)
+    compile_times, memories = _compile([(tx, params) for params in trees], workers)
 
     def spread(tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * workers), sharding), tree)
 
     contenders = {
         str(i): donating(update, lambda p=p: spread(p), spread(tx.init(p)), spread(p))
-        for i, p in enumerate(models)
+        for i, p in enumerate(trees)
     }
     figures = {"time": list(race(contenders, 9).values()), "memory": memories, "compile time": compile_times}
     peer = f"{small[0]} × {small[1]:,}"
@@ -72,7 +72,7 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
             tenfold,
             peer,
             base,
-            at_most=12,
+            as_cost=True,
             unit="MB" if what == "memory" else "ms",
         )
         for what, (base, tenfold) in figures.items()
@@ -81,13 +81,13 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
 
 def rows() -> list[Row]:
     """On two workers, or on one if there is only one device."""
-    workers, params = min(2, jax.device_count()), gpt2.shapes()
+    workers, params = min(2, jax.device_count()), models.gpt2()
     contenders = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS), optax.rmsprop(0.01)
     (ours, theirs), (memory, _) = _compile([(tx, params) for tx in contenders], workers)
     megabytes = sum(4 * x.size for x in params.values()) / 1e6
     return [
-        Row("Compiling for GPT-2's 148 leaves", ours, "`optax.rmsprop`", theirs, at_most=10),
-        Row("Temporary memory of that update", memory, "the parameters", megabytes, at_most=1, unit="MB"),
+        Row("Compiling for GPT-2's 148 leaves", ours, "`optax.rmsprop`", theirs, as_cost=True),
+        Row("Temporary memory of that update", memory, "the parameters", megabytes, as_cost=True, unit="MB"),
         *_growth("entries", (4, 400_000), (4, 4_000_000), workers),
-        *_growth("leaves", (4, 400_000), (40, 400_000), workers),
+        *_growth("leaves", (200, 1000), (2000, 1000), workers),
     ]

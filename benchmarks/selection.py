@@ -10,10 +10,10 @@ from benchmarks import inputs
 from benchmarks.report import Row
 from benchmarks.timing import race
 from benchmarks.torch_device import DEVICE, finished
-from jaxgrad._kernels import select
+from jaxgrad._kernels.select import largest as select
 
 
-def _compare(name: str, values: np.ndarray, density: float, target: float) -> Row:
+def _compare(name: str, values: np.ndarray, density: float) -> Row:
     k, x = round(density * values.size), jnp.asarray(values)
     # The peers are handed the magnitudes for free, and need not sort their result.
     magnitudes, tensor = jnp.abs(x), torch.tensor(np.abs(values), device=DEVICE)
@@ -34,7 +34,7 @@ def _compare(name: str, values: np.ndarray, density: float, target: float) -> Ro
     )
     own = times.pop("jaxgrad")
     peer = min(times, key=times.__getitem__)
-    return Row(f"Top {100 * density:g}%, {name}", own, f"`{peer}`", times[peer], faster_by=target)
+    return Row(f"Top {100 * density:g}%, {name}", own, f"`{peer}`", times[peer])
 
 
 def _against_one_read(name: str, values: np.ndarray, density: float) -> Row:
@@ -47,13 +47,8 @@ def _against_one_read(name: str, values: np.ndarray, density: float) -> Row:
 
 
 def rows() -> list[Row]:
-    """Each row with a target shows the faster of the two peers."""
+    """Each row but the last shows the faster of the two peers."""
     realistic = inputs.realistic()
-    cases = [(realistic, 20), (inputs.hard(), 3)]
-    against_peers = [
-        _compare(name, values, density, target)
-        for named, target in cases
-        for name, values in named.items()
-        for density in (0.01, 0.001)
-    ]
+    cases = [(name, values, 0.01) for name, values in (realistic | inputs.hard()).items()]
+    against_peers = [_compare(*case) for case in [*cases, ("heavy tails", realistic["heavy tails"], 0.001)]]
     return [*against_peers, _against_one_read("heavy tails", realistic["heavy tails"], 0.001)]

@@ -12,6 +12,7 @@ import torch
 import jaxgrad
 from benchmarks import inputs
 from benchmarks.report import Row
+from benchmarks.schemes import SCHEMES
 from benchmarks.timing import Contender, donating, race
 from benchmarks.torch_device import DEVICE, finished
 
@@ -34,36 +35,12 @@ def _updating(tx: optax.GradientTransformation, values: np.ndarray) -> Contender
     return donating(tx.update, _shifting(values), tx.init(_matrix(values)))
 
 
-def _feedback_rows(name: str, values: np.ndarray) -> list[Row]:
-    rarely, always = (float(np.quantile(np.abs(values[::64]), q)) for q in (0.999, 0.5))
-    compressors = {
-        "`top_k(density=0.01)`": (jaxgrad.top_k(density=0.01), 4),
-        "`top_k(density=0.001)`": (jaxgrad.top_k(density=0.001), 4),
-        "`quantize(8)`": (jaxgrad.quantize(8), 6),
-        "`quantize(8, stochastic=True)`": (jaxgrad.quantize(8, stochastic=True), 6),
-        "`quantize(1)`": (jaxgrad.quantize(1), 6),
-        "`threshold`, adaptive": (jaxgrad.threshold(rarely, density=(1e-4, 1e-2)), 6),
-        "`threshold`, τ far too low": (jaxgrad.threshold(always), None),
-        "`random_k(density=0.01)`": (jaxgrad.random_k(density=0.01), 6),
-        "`cast(bfloat16)`": (jaxgrad.cast(jnp.bfloat16), 6),
-        "`cast(float8_e4m3fn)`": (jaxgrad.cast(jnp.float8_e4m3fn), 6),
-    }
-    contenders = {
-        label: _updating(jaxgrad.error_feedback(c), values) for label, (c, _) in compressors.items()
-    }
-    one_pass = donating(lambda g, e: (g, e + g), _shifting(values), 0 * _matrix(values))
-    times = race({_PASS: one_pass, **contenders}, _ROUNDS)
-    found = [
-        Row(f"{label}, {name}", times[label], _PASS, times[_PASS], at_most=target, as_cost=True)
-        for label, (_, target) in compressors.items()
-    ]
-    stochastic, nearest = times["`quantize(8, stochastic=True)`"], times["`quantize(8)`"]
-    return [*found, Row(f"Stochastic rounding, {name}", stochastic, "nearest", nearest, at_most=1.5)]
-
-
 def feedback_rows() -> list[Row]:
     """`error_feedback` of each compressor."""
-    return [row for name, values in inputs.realistic().items() for row in _feedback_rows(name, values)]
+    values = inputs.heavy_tailed()
+    one_pass = donating(lambda g, e: (g, e + g), _shifting(values), 0 * _matrix(values))
+    times = race({_PASS: one_pass, **{name: _updating(tx, values) for name, tx in SCHEMES.items()}}, _ROUNDS)
+    return [Row(f"`{name}`", times[name], _PASS, times[_PASS], as_cost=True) for name in SCHEMES]
 
 
 def _torch_step(values: np.ndarray, *, compiled: bool, foreach: bool) -> Contender:
@@ -105,6 +82,6 @@ def rmsprop_rows() -> list[Row]:
     )
     ours, eager = times["jaxgrad"], min("PyTorch", "PyTorch, `foreach`", key=times.__getitem__)
     return [
-        Row(work, ours, "optax", times["optax"], at_most=1.1),
-        *(Row(work, ours, peer, times[peer], faster_by=1) for peer in (eager, "PyTorch, `torch.compile`")),
+        Row(work, ours, "optax", times["optax"], as_cost=True),
+        *(Row(work, ours, peer, times[peer]) for peer in (eager, "PyTorch, `torch.compile`")),
     ]

@@ -50,8 +50,17 @@ def number(name: str, value: Any, low: float, high: float = math.inf, ends: str 
     return static_number(name, value, low, high, ends)
 
 
-def static_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """`value` as an int, checked to be a whole number from `low` to `high`."""
+def is_integer(value: Any) -> bool:
+    """Whether `value` is one int, of Python's or NumPy's or JAX's. A bool is not."""
+    return not getattr(value, "shape", ()) and jnp.issubdtype(
+        getattr(value, "dtype", type(value)), np.integer
+    )
+
+
+def static_integer(name: str, value: Any, low: int, high: int | None = None, *, strict: bool = False) -> int:
+    """`value` as an int from `low` to `high`. With `strict`, whatever is no integer is a ValueError, even 2.0."""
+    if strict and not is_integer(value):
+        raise ValueError(f"{name} must be a whole number of at least {low}, given as an int, got {value!r}.")
     x = _scalar(name, value)
     if not float(x).is_integer() or x < low or (high is not None and x > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"

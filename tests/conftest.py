@@ -25,10 +25,11 @@ def pytest_report_header():
     return f"jax {jax.__version__}, optax {optax.__version__}"
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+# On an accelerator, only its own algorithms are of interest.
+@pytest.fixture(params=["cpu", "accelerator"] if jax.default_backend() == "cpu" else ["accelerator"])
 def platform(request, monkeypatch):
     """Runs a test once with each platform's algorithm, whatever the device."""
-    monkeypatch.setattr(platforms, "choose", lambda **branches: branches[request.param]())
+    monkeypatch.setattr(platforms, "choose", lambda on=None, **branches: branches[request.param]())
     # A jitted kernel remembers the branch that it was traced with.
     jax.clear_caches()
     yield

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgrad as jg
 from examples.own_codec import ScaledSign
-from tests.workers import AXIS, Team, on_workers, row, stacked, to_numpy
+from tests.workers import AXIS, Team, heavy_tailed, on_workers, row, stacked, to_numpy
 
 WORKERS = 3
 MESH = AbstractMesh((WORKERS,), (AXIS,), axis_types=(AxisType.Auto,))
@@ -30,6 +30,8 @@ def by_rank(tree):
 
 
 COMPRESSORS = {
+    "best_of": lambda: jg.best_of(3),
+    "best_of_pooled": lambda: jg.best_of(4, pool=100),
     "top_k": lambda: jg.top_k(density=0.2),
     "top_k_signs_in_blocks": lambda: jg.top_k(2, bits=1, block_size=8),
     "top_k_pooled": lambda: jg.top_k(density=0.2, pool=100),
@@ -64,10 +66,11 @@ SHARED = {
     **{f"share_{name}": lambda make=make: share(feedback(make())) for name, make in COMPRESSORS.items()},
     **{
         f"all_to_all_{name}": lambda name=name: share(feedback(COMPRESSORS[name]()), method="all_to_all")
-        for name in ("top_k", "quantize", "threshold", "per_leaf", "own_codec")
+        for name in ("best_of", "best_of_pooled", "top_k", "quantize", "threshold", "per_leaf", "own_codec")
     },
 }
 EVERY = ALONE | SHARED
+KEEPS_NOTHING = {"share", "top_k_without_feedback"}
 MOVES_TO_ANCHOR = {"local_steps", "diloco", "muloco"}
 COMPRESSING = [name for name in EVERY if any(name.endswith(scheme) for scheme in COMPRESSORS)]
 
@@ -141,6 +144,47 @@ def test_state_and_updates_on_any_pytree(name):
             np.testing.assert_allclose(after.residual["matrix"][0], waiting, atol=1e-5)
 
 
+LARGE = [
+    *(
+        f"share_{name}"
+        for name in ("best_of", "top_k", "random_k", "quantize", "threshold", "low_rank", "cast")
+    ),
+    *(f"all_to_all_{name}" for name in ("best_of", "top_k", "quantize")),
+]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if "best_of" in n else pytest.mark.slow) for n in LARGE]
+)
+def test_large_leaves(name, platform):
+    """Above 65,536 entries a leaf takes other paths. Feedback loses nothing there, under weights and a NaN."""
+    grads, weights = heavy_tailed(0, 3, 2, WORKERS, 301, 246), np.float32([1, 0, 3])
+    grads[1, 0, 2, -1, -1] = grads[1, 1, 1, 0, 0] = np.nan  # The second has no weight.
+    team = Team(EVERY[name](), list(grads[0, :, 0]), WORKERS)
+    outputs, residuals = zip(
+        *((team(list(g), weight=weights), team.state.residual) for g in grads), strict=True
+    )
+    outputs, residuals = np.float64(outputs), np.float64(residuals)
+
+    assert np.isnan(outputs[1, 0]).all()
+    np.testing.assert_array_equal(residuals[1, 0, 2], residuals[0, 0, 2])
+    outputs[1, 0] = grads[1, 0, 2] = grads[1, 1, 1] = 0
+    assert (outputs == outputs[:, :, :1]).all()
+    given = np.average(np.float64(grads), axis=2, weights=weights).sum(axis=0)
+    sent = outputs[:, :, 0].sum(axis=0)
+    np.testing.assert_allclose(sent + residuals[-1].mean(axis=1), given, atol=2e-4)
+    assert all(np.vdot(a, b) > 0.5 * np.vdot(a, a) > 0 for a, b in zip(sent, given, strict=True))
+
+
+@pytest.mark.parametrize(("name", "most"), [("shared_rmsprop", 1), *((name, 3) for name in LARGE[:7])])
+def test_compiled_temporaries_as_a_multiple_of_the_parameters(name, most):
+    tx, params = EVERY[name](), [jax.ShapeDtypeStruct((1024, 512), jnp.float32)] * 4
+    args = jax.eval_shape(lambda p: stacked((p, tx.init(p), p), 2), params)
+    compiled = jax.jit(on_workers(tx.update, 2), donate_argnums=(0, 1)).lower(*args).compile()
+    assert 0 < compiled.memory_analysis().temp_size_in_bytes <= most * sum(4 * x.size for x in params)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY)
 def test_lowers_for_cuda_and_tpu_without_callbacks(name):
     tx = EVERY[name]()
@@ -149,8 +193,9 @@ def test_lowers_for_cuda_and_tpu_without_callbacks(name):
     args = jax.eval_shape(lambda p: stacked((p, tx.init(p), p), WORKERS), params)
     step = on_workers(tx.update, WORKERS, mesh=MESH)
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(*args)
-    assert exported.platforms == ("cuda", "tpu")
-    assert not re.findall(r"custom_call @\w*callback", exported.mlir_module())
+    text = exported.mlir_module()
+    assert not re.findall(r"custom_call @\w*callback", text)
+    assert bool(re.search(r"stablehlo\.all_(reduce|gather|to_all)", text)) == (name in SHARED)
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -178,9 +223,13 @@ def test_tree_map_params_finds_the_state(name):
     tx = EVERY[name]()
     state = tx.init({"w": jnp.ones((6, 6))})
     marked = optax.tree_map_params(tx, lambda x: x + 7, state)
-    for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
-        if before.shape == (6, 6):
-            np.testing.assert_array_equal(after, before + 7)
+    found = [
+        (after == before + 7).all()
+        for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True)
+        if before.shape == (6, 6)
+    ]
+    assert all(found)
+    assert bool(found) == (name not in KEEPS_NOTHING)
     assert jax.tree.structure(marked) == jax.tree.structure(state)
 
 

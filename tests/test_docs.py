@@ -40,6 +40,7 @@ def test_only_python_blocks_run_and_they_keep_their_line_numbers():
     assert program(page).split("\n") == ["", "a", "", "", "", "", "", "", "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if program(read(page))])
 def test_code_blocks_run(page, tmp_path, pytestconfig):
     """In a process of its own, as a reader would run it: a page may configure JAX."""

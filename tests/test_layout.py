@@ -20,7 +20,6 @@ LAYERS = [
     "_share",
     "_compress",
     "_optimizers",
-    "_rmsprop",
     "_kernels",
     "_dtypes",
     "_trees",

@@ -32,7 +32,11 @@ def parameters(function):
 def describe(name, value):
     if not inspect.isclass(value):
         return {name: list(parameters(value))}
-    fields = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    fields = (
+        [f.name for f in dataclasses.fields(value)]
+        if dataclasses.is_dataclass(value)
+        else getattr(value, "_fields", [])
+    )
     members = sorted(member for member in {*vars(value), *fields} if not member.startswith("_"))
     found = {f"{name} has": members}
     if "__init__" in vars(value) or "_fields" in vars(value):
@@ -51,10 +55,10 @@ def returned_types():
         "_measure.plan_report": ["Plan", "Option"],
         "_measure.payloads": ["Payloads", "LeafPayload"],
         "_train.data_parallel": ["DataParallel", "Metrics"],
-        "_compress.step": ["CompressorState"],
-        "_share.window": ["AccumulateState", "LocalStepsState"],
-        "_share.skip_nonfinite": ["SkipNonfiniteState"],
-        "_rmsprop": ["ScaleByRmspropState"],
+        "_compress.state": ["CompressorState"],
+        "_timing.window": ["AccumulateState", "LocalStepsState"],
+        "_timing.skip_nonfinite": ["SkipNonfiniteState"],
+        "_optimizers.rmsprop": ["ScaleByRmspropState"],
     }
     for module, names in modules.items():
         yield from ((name, getattr(importlib.import_module(f"jaxgrad.{module}"), name)) for name in names)
@@ -74,7 +78,7 @@ def current():
         found[f"jaxgrad {command}"] = [
             flag for action in shown for flag in action.option_strings or [action.dest]
         ]
-    found["jaxgrad compare --recipes"] = list(importlib.import_module("jaxgrad._measure.recipes").RECIPES)
+    found["jaxgrad compare --recipes"] = list(importlib.import_module("jaxgrad._measure.named").RECIPES)
     return found
 
 

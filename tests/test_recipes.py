@@ -1,5 +1,7 @@
 """The recipes: that they converge, what weights do to them, and their parts against NumPy."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -37,6 +39,7 @@ def excess_loss(make, rate, workers):
 
 
 # Each bound is about one and a half times what the recipe reaches.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "rate", "workers", "most"),
     [
@@ -50,6 +53,33 @@ def excess_loss(make, rate, workers):
 )
 def test_converges(make, rate, workers, most):
     assert excess_loss(make, rate, workers) < most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 5])
+def test_the_default_is_rmsprop_and_best_of_and_either_argument_keeps_top_k(workers, platform):
+    grads = heavy_tailed(0, 2, workers, 320, 250)
+    method = "all_gather" if workers == 2 else "all_to_all"
+
+    def by_hand(compressor):
+        shared = jg.share(feedback(compressor), axis_name=AXIS, method=method)
+        return optax.chain(jg.rmsprop(0.1, 0.999, 4.0, bias_correction=True), shared)
+
+    def outputs(tx):
+        team = Team(tx, grads[0, 0], workers)
+        return [team(g) for g in grads]
+
+    recipe = functools.partial(jg.shared_rmsprop, 0.1, axis_name=AXIS, eps=4.0, weight_decay=0)
+    assert (
+        np.isclose(
+            outputs(recipe()), outputs(by_hand(jg.best_of(64, sum_m=16, sum_gain=1.25))), atol=1e-6
+        ).mean()
+        > 0.9999
+    )
+    if workers == 2:
+        exact = outputs(by_hand(jg.top_k(density=0.0175, bits=1)))
+        for given in ({"bits": 1}, {"density": 0.0175}):
+            assert np.isclose(outputs(recipe(**given)), exact, atol=1e-6).mean() > 0.9999
 
 
 def schedule(count):

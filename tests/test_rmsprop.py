@@ -40,6 +40,7 @@ def test_matches_optax(centered, eps_in_sqrt, bias_correction, momentum, nestero
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"centered": True}, {"centered": True, "momentum": 0.9, "weight_decay": 0.1}]
 )

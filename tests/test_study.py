@@ -58,9 +58,7 @@ def test_a_stopped_study_goes_on_to_the_same_results(tmp_path, monkeypatch):
 
 def test_the_docs_show_the_published_results():
     page = (ROOT / "docs/quality.md").read_text(encoding="utf-8")
-    assert report.target_table(PUBLISHED) in page
-    for setting in SETTINGS:
-        assert report.setting_table(PUBLISHED, setting) in page
+    assert report.summary_table(PUBLISHED) in page
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

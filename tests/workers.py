@@ -26,7 +26,7 @@ def on_workers(fn, workers, how="shard_map", mesh=None):
     """`fn` of one worker's values, as a function of arrays with a leading worker axis."""
     if how == "pmap":
         return jax.pmap(fn, AXIS, devices=jax.devices()[:workers])
-    if how == "vmap":
+    if how == "vmap" or (mesh is None and workers > jax.device_count()):  # As on one GPU.
         return jax.jit(jax.vmap(fn, axis_name=AXIS))
 
     def one(*args):

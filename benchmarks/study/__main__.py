@@ -41,6 +41,7 @@ def main() -> None:
 
     for name, setting in SETTINGS.items():
         print(f"\n{setting.title}\n\n{report.setting_table(results, name)}")
+    print(f"\nAgainst the baseline\n\n{report.summary_table(results)}")
     print(f"\nTargets\n\n{report.target_table(results)}")
     plot = _PUBLISHED_PLOT if args.results == _PUBLISHED else args.results.with_suffix(".png")
     report.plot(results, plot)

@@ -15,7 +15,7 @@ from benchmarks.study import training
 from benchmarks.study.results import Results
 from benchmarks.study.settings import SEEDS, SETTINGS
 from benchmarks.study.task import Task
-from jaxgrad._measure.recipes import AXIS, RECIPES
+from jaxgrad._measure.named import AXIS, RECIPES
 
 BITS_PER_SECOND = 1e8
 _SETTING = SETTINGS["text"]

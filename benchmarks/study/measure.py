@@ -11,7 +11,7 @@ from benchmarks.study import training
 from benchmarks.study.results import Results
 from benchmarks.study.search import best_rate
 from benchmarks.study.settings import SETTINGS
-from jaxgrad._measure.recipes import RECIPES
+from jaxgrad._measure.named import RECIPES
 
 _PACKAGES = ("jax", "optax", "scipy")
 

@@ -90,6 +90,24 @@ def setting_table(results: Results, setting: str) -> str:
     return _table(*lines)
 
 
+def summary_table(results: Results) -> str:
+    """Each recipe's saving, and its test loss against the baseline's, in every setting."""
+    columns = {name: rows_of(results, name) for name in SETTINGS}
+
+    def cell(rows: dict[str, Row], recipe: str) -> str:
+        if recipe not in rows:
+            return ""
+        row, dense = rows[recipe], baseline(rows)
+        if row is dense or np.isnan(row.loss).any():
+            return f"**{_spread(row.loss, 3)}**"
+        return f"{_excess(row, dense):+.1f}% at {dense.bytes / row.bytes:,.0f}×"
+
+    lines = (
+        [f"`{name}`", *(cell(rows, name) for rows in columns.values())] for name in SETTINGS["text"].starts
+    )
+    return _table(["Recipe", *(setting.title for setting in SETTINGS.values())], *lines)
+
+
 def target_table(results: Results) -> str:
     """Each target whose runs are finished, and whether it is met."""
     lines = [["Setting", "Recipe", "Target", "Measured", "Met"]]

@@ -12,7 +12,7 @@ import numpy as np
 import jaxgrad
 from benchmarks.study.results import Results
 from benchmarks.study.settings import SETTINGS, Setting
-from jaxgrad._measure.recipes import AXIS, RECIPES, Recipe
+from jaxgrad._measure.named import AXIS, RECIPES, Recipe
 
 
 def complete(results: Results) -> None:

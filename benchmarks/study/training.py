@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from benchmarks.study.task import Task, take
-from jaxgrad._measure.recipes import AXIS
+from jaxgrad._measure.named import AXIS
 
 _EVALUATION_BATCH = 64
 

@@ -17,7 +17,7 @@ from jaxgrad._cli.errors import UsageError
 from jaxgrad._cli.task import load_task
 from jaxgrad._cli.text_task import default_text, read_text, text_task
 from jaxgrad._cli.trial import run_trial
-from jaxgrad._measure.recipes import AXIS, RECIPES
+from jaxgrad._measure.named import AXIS, RECIPES
 
 _VIRTUAL_WORKERS = 4
 _MAX_WORKERS = 64

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxgrad._checks import static_integer
 from jaxgrad._cli.errors import UsageError
-from jaxgrad._measure.recipes import Recipe, find_recipes
+from jaxgrad._measure.named import Recipe, find_recipes
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
@@ -15,11 +16,10 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
 
     def parse(text: str) -> int:
         try:
-            if lowest <= int(text) <= highest:
-                return int(text)
+            return static_integer("it", int(text), lowest, highest)
         except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be a whole number from {lowest} to {highest:,}, not {text!r}")
+            message = f"must be a whole number from {lowest} to {highest:,}, not {text!r}"
+            raise argparse.ArgumentTypeError(message) from None
 
     return parse
 

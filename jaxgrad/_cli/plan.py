@@ -11,8 +11,8 @@ from rich.console import Console
 from jaxgrad._cli import flags
 from jaxgrad._cli.errors import UsageError
 from jaxgrad._measure import units
+from jaxgrad._measure.named import PLANNED, RECIPES
 from jaxgrad._measure.plan import plan
-from jaxgrad._measure.recipes import PLANNED, RECIPES
 from jaxgrad._measure.shapes import model_leaves
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

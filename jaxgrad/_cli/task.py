@@ -16,9 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._checks import static_integer
 from jaxgrad._cli.errors import UsageError
 from jaxgrad._measure.collectives import LIBRARIES
-from jaxgrad._measure.recipes import RECIPES, Recipe
+from jaxgrad._measure.named import RECIPES, Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,8 +121,10 @@ def _from_fields(fields: Any) -> Task:
 
 
 def _check_numbers(task: Task, recipes: list[Recipe]) -> None:
-    if not isinstance(task.batch_size, numbers.Integral) or task.batch_size < 1:
-        raise UsageError(f"batch_size must be a whole number of at least 1, not {task.batch_size!r}")
+    try:
+        static_integer("batch_size", task.batch_size, 1, strict=True)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     rates = [task.learning_rate]
     if isinstance(task.learning_rate, Mapping):
         if unknown := [str(name) for name in task.learning_rate if name not in RECIPES]:

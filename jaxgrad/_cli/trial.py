@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad._cli.task import Task, length
-from jaxgrad._measure.recipes import AXIS, Recipe
+from jaxgrad._measure.named import AXIS, Recipe
 from jaxgrad._measure.traffic import traffic
 from jaxgrad._train.data_parallel import data_parallel
 

@@ -20,6 +20,14 @@ class DistributionConfig:
 
     `jaxgrad launch --config FILE` starts a job of this size. Equality compares the two counts only.
 
+    A byte order mark, UTF-16, CRLF and letter case make no difference. A file in a code page such as Windows-1252
+    gives the same counts, but `to_json` has U+FFFD for its characters outside ASCII. A count may be `4`, `4.0` or
+    `"4"`, and is 1 if it is `null` or absent. These get a `ValueError` that names the file and the field:
+
+    - a count that is zero, negative, a fraction or a boolean, or that is in the wrong section;
+    - a distribution type other than PyTorch, a sweep or pipeline job, a repeated key, or an empty file;
+    - a file over 1 MiB, nesting over 100 deep, or YAML aliases that expand past either limit.
+
     Attributes:
         process_count_per_instance: The processes on each machine.
         instance_count: The machines.
@@ -58,7 +66,10 @@ class DistributionConfig:
         return cls._read("JSON text", text)
 
     def to_json(self) -> str:
-        """Returns the REST form, in the shape that was read and with every other key as it was."""
+        """Returns the REST form, in the shape that was read and with every other key as it was.
+
+        So the rest of a YAML job is not translated.
+        """
         job, distribution, resources = _sections(root := json.loads(self._source))
         if distribution is not job:
             _put(job, "distribution", distribution)

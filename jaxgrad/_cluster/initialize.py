@@ -25,6 +25,7 @@ def initialize(*, timeout: float = 300) -> None:
 
     Args:
         timeout: The seconds to wait for the coordinator, which rank 0 runs, and then for the other processes.
+            If one has not joined by then, JAX aborts the rest with `DEADLINE_EXCEEDED`.
 
     Raises:
         ValueError: The variables are incomplete or contradictory, or there are too few GPUs.

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import optax
 
-from jaxgrad._compress import step
 from jaxgrad._compress.codec import Codec
-from jaxgrad._compress.route import alone
-from jaxgrad._compress.rules import ALL_DENSE, Rules
-from jaxgrad._compress.scheme import Custom, Scheme
+from jaxgrad._compress.plan import make_plan
+from jaxgrad._compress.receive import receive
+from jaxgrad._compress.rules import ALL_DENSE, Rule, Rules
+from jaxgrad._compress.send import Turn, send
+from jaxgrad._compress.state import CompressorState, init_state
 
 
 class Compressor(optax.GradientTransformationExtraArgs):
@@ -26,24 +27,29 @@ class Compressor(optax.GradientTransformationExtraArgs):
         """The compressor that applies `codec` to every leaf."""
         if not isinstance(codec, Codec):
             raise TypeError(f"codec must be an instance of a subclass of jaxgrad.Codec, got {codec!r}.")
-        return from_rules(Rules.only(codec if isinstance(codec, Scheme) else Custom(codec)))
+        if codec.pools_up_to and not codec.stateless:
+            raise TypeError(
+                f"{type(codec).__name__} pools its leaves, so it must keep no state: set stateless."
+            )
+        return from_rules(Rules({None: Rule(codec)}))
 
     @property
     def codec(self) -> Codec | None:
         """The codec, or None if it differs from leaf to leaf."""
         rules = rules_of(self)
-        return rules.by_label[None][0].codec if rules.labels is None else None
+        return rules.by_label[None].codec if rules.labels is None else None
 
 
 def from_rules(rules: Rules) -> Compressor:
     """The compressor that follows `rules`."""
 
     @jax.jit
-    def run(updates: Any, state: step.CompressorState) -> tuple[Any, step.CompressorState]:
-        return step.apply(rules, updates, state, lambda groups: [alone(group) for group in groups])
+    def run(updates: Any, state: CompressorState) -> tuple[Any, CompressorState]:
+        plan = make_plan(rules, updates, residual=state.residual)
+        return receive(plan, *send(plan, updates, state, Turn()), updates, state, Turn())
 
     def init(params: Any) -> Any:
-        return step.init_state(rules, params)
+        return init_state(rules, params, lambda tree, _: make_plan(rules, tree))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         return run(updates, state)

@@ -3,10 +3,9 @@
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
+from jaxgrad._compress.codec import Codec
 from jaxgrad._compress.compressor import Compressor, from_rules, rules_of
-from jaxgrad._compress.random_k import RandomK
-from jaxgrad._compress.rules import Feedback, Rules
-from jaxgrad._compress.threshold import Threshold
+from jaxgrad._compress.rules import Feedback, Rule, Rules
 
 
 def error_feedback(
@@ -14,13 +13,17 @@ def error_feedback(
 ) -> Compressor:
     """Compresses `x + decay · residual`, and keeps what was not sent as the next residual.
 
+    For a compressor `C`: `total = x + decay · residual`, the output is `C(total)`, and `residual' = total − C(total)`.
     With the defaults nothing is ever lost: what was sent plus the residual is what was given.
 
     Args:
-        compressor: Any compressor that has no feedback yet.
+        compressor: A compressor that has no feedback yet, other than `random_k(unbiased=True)`, which would diverge.
         decay: In [0, 1]. Below 1, old errors fade.
         clip: Bounds the residual at this multiple of τ. Only for `threshold`.
         clip_every: Clip on every so many steps.
+
+    Returns:
+        A compressor whose `state.residual` has the parameters' shapes, in at least float32.
 
     Example:
         >>> tx = jaxgrad.error_feedback(jaxgrad.top_k(1))
@@ -34,15 +37,12 @@ def error_feedback(
     if compressor is None:
         raise TypeError("compressor must be a jaxgrad compressor such as top_k(density=0.01), got None.")
     rules = rules_of(compressor)
-    schemes, feedbacks = zip(*rules.by_label.values(), strict=True)
-    if any(feedbacks):
+    codecs = [rule.codec for rule in rules.by_label.values()]
+    if any(rule.feedback for rule in rules.by_label.values()):
         raise ValueError("compressor already has error_feedback: use it once, so that there is one residual.")
-    if any(isinstance(scheme, RandomK) and scheme.unbiased for scheme in schemes):
-        raise ValueError(
-            "error_feedback diverges around random_k(unbiased=True): scaling by size/k leaves a larger error "
-            "than the input, and feedback multiplies it on every step. Use unbiased=False, or no feedback."
-        )
-    if clip is not None and not any(isinstance(scheme, Threshold) for scheme in schemes):
+    for reason in filter(None, (codec.refuses_feedback for codec in codecs)):
+        raise ValueError(reason)
+    if clip is not None and all(type(codec).clip_unit is Codec.clip_unit for codec in codecs):
         raise ValueError("clip is a multiple of threshold's tau: use it with threshold(...), or use decay.")
     rate = _checks.number("decay", decay, 0, 1, "[]")
     feedback = Feedback(
@@ -50,5 +50,5 @@ def error_feedback(
         clip=None if clip is None else _checks.number("clip", clip, 0, ends="()"),
         clip_every=_checks.static_integer("clip_every", clip_every, 1),
     )
-    by_label = {label: (scheme, feedback) for label, (scheme, _) in rules.by_label.items()}
+    by_label = {label: Rule(rule.codec, feedback) for label, rule in rules.by_label.items()}
     return from_rules(Rules(by_label, rules.labels))

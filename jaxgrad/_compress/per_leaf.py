@@ -17,6 +17,9 @@ def per_leaf(compressors: Mapping[Any, Compressor | None], labels: Any) -> Compr
         labels: A tree of labels with the parameters' structure or a prefix of it, or a function from the
             parameters to such a tree. The function sees the updates too, so let it go by paths and shapes.
 
+    Returns:
+        A compressor. Leaves with different labels are never pooled together.
+
     Example:
         >>> compressor = jaxgrad.per_leaf(
         ...     {"matrix": jaxgrad.top_k(density=0.01), "other": None},

@@ -1,4 +1,4 @@
-"""Which scheme and which feedback each leaf gets."""
+"""Which codec and which feedback each leaf gets."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxgrad._compress.scheme import DENSE, Scheme
+from jaxgrad._compress.codec import Codec
+from jaxgrad._compress.dense import DENSE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,18 +20,21 @@ class Feedback:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rules:
-    """A scheme for each label, and the feedback around it if any. Without `labels` there is one of each."""
+class Rule:
+    """A codec, and the feedback around it if any."""
 
-    by_label: Mapping[Hashable, tuple[Scheme, Feedback | None]]
+    codec: Codec
+    feedback: Feedback | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rules:
+    """A rule for each label. Without `labels` there is one, under None."""
+
+    by_label: Mapping[Hashable, Rule]
     labels: Any = None
 
-    @classmethod
-    def only(cls, scheme: Scheme) -> "Rules":
-        """One scheme for every leaf."""
-        return cls({None: (scheme, None)})
-
-    def for_leaves(self, tree: Any) -> list[tuple[Scheme, Feedback | None]]:
+    def for_leaves(self, tree: Any) -> list[Rule]:
         """The rule of each leaf of `tree`, in the order of `jax.tree.leaves`."""
         if self.labels is None:
             return [self.by_label[None]] * len(jax.tree.leaves(tree))
@@ -54,4 +58,4 @@ class Rules:
         return [self.by_label[name] for name in names]
 
 
-ALL_DENSE = Rules.only(DENSE)
+ALL_DENSE = Rules({None: Rule(DENSE)})

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgrad._kernels import platforms
+
 # On CPU, XLA fuses a reduction with the arithmetic that feeds it only if it is short and on integers; otherwise
 # it first writes that arithmetic out, at ten times the cost. It vectorizes only across the reduced axis. So long
 # reductions start on tiles of this many rows and lanes.
@@ -55,4 +57,6 @@ def mean_magnitude(x: Array, count: Array) -> Array:
 def all_finite(x: Array) -> Array:
     """Whether a non-empty float array holds no NaN or inf."""
     # The differences are all zero or include a NaN. On CPU a library sums them, so nothing is compiled for it.
-    return jnp.sum(x - x, dtype=jnp.float32) == 0
+    return platforms.choose(
+        cpu=lambda: jnp.sum(x - x, dtype=jnp.float32) == 0, accelerator=lambda: jnp.all(jnp.isfinite(x))
+    )

@@ -12,9 +12,9 @@ import numpy as np
 import optax
 
 from jaxgrad._dtypes import cast_like
-from jaxgrad._measure.recipes import AXIS, RECIPES, Recipe
+from jaxgrad._measure.named import AXIS, RECIPES, Recipe
 from jaxgrad._measure.shapes import Leaves, entries, sample_leaves
-from jaxgrad._rmsprop import rmsprop
+from jaxgrad._optimizers.rmsprop import rmsprop
 
 # Enough entries to leave the caches, and on an accelerator to outweigh the launch of each kernel.
 _SAMPLE_ON_CPU = 2**23

@@ -1,24 +1,15 @@
 """The health of a run, read from an optimizer's state."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgrad._compress.step import CompressorState
-from jaxgrad._compress.threshold import ThresholdState
-from jaxgrad._share.skip_nonfinite import SkipNonfiniteState
-
-
-def _find(kind: type, tree: Any) -> Iterator[Any]:
-    """Every node of one type, also those inside another."""
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind)):
-        if isinstance(node, kind):
-            yield node
-            yield from _find(kind, list(node))
+from jaxgrad._compress.schemes.threshold import ThresholdState
+from jaxgrad._compress.state import CompressorState
+from jaxgrad._timing.skip_nonfinite import SkipNonfiniteState
+from jaxgrad._trees import nodes
 
 
 def health(state: Any) -> dict[str, Array]:
@@ -33,14 +24,16 @@ def health(state: Any) -> dict[str, Array]:
         float32 scalars, under those of these keys that apply:
 
         - `residual_norm`: the norm of what error feedback has not sent yet.
-        - `update_norm`: the norm of its last input.
+        - `update_norm`: the norm of its last input. For a large leaf under `best_of`, an accelerator
+          estimates it from an even grid of some 16,000 entries.
         - `residual_ratio`: the first over the second, or 0 if the last input was zero.
-        - `density`: the share of the entries that the last sparse payloads carried.
+        - `density`: the share of the entries that the last sparse payloads carried. `best_of` counts every
+            group of a leaf that is not all zero.
         - `tau`: `threshold`'s τ, as the geometric mean over the leaves.
         - `skipped`: the steps that `skip_nonfinite` has skipped.
     """
-    compressors = list(_find(CompressorState, state))
-    skipped = [node.skipped for node in _find(SkipNonfiniteState, state)]
+    compressors = list(nodes(state, CompressorState))
+    skipped = [node.skipped for node in nodes(state, SkipNonfiniteState)]
     if any(jnp.ndim(count) for count in [*skipped, *(node.count for node in compressors)]):
         raise ValueError("state has a worker axis: use jax.vmap(jaxgrad.health)(state), or unreplicate it.")
     figures = {}
@@ -51,7 +44,7 @@ def health(state: Any) -> dict[str, Array]:
         figures.update(residual_norm=residual, update_norm=update, residual_ratio=ratio)
     if densities := [node.density for node in compressors if node.density is not None]:
         figures["density"] = jnp.mean(jnp.stack(densities))
-    if taus := [node.tau for node in _find(ThresholdState, state)]:
+    if taus := [node.tau for node in nodes(state, ThresholdState)]:
         figures["tau"] = jnp.exp(jnp.mean(jnp.log(jnp.stack(taus))))
     if skipped:
         figures["skipped"] = sum(skipped)

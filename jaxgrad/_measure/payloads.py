@@ -2,12 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import optax
 
+from jaxgrad._compress.plan import payload_bytes
+from jaxgrad._compress.state import CompressorState, Origin
 from jaxgrad._measure.text import format_bytes, format_ratio, table
-from jaxgrad._share.accounting import leaf_payloads
+from jaxgrad._trees import nodes
+
+T = TypeVar("T")
 
 
 class LeafPayload(NamedTuple):
@@ -42,12 +48,19 @@ class Payloads:
 def payloads(tx: optax.GradientTransformation, params: Any) -> Payloads:
     """Lists the entries, payload bytes and payload ratio of each leaf, from shapes alone.
 
+    The ratio is float32 bytes over payload bytes. The saving in traffic differs, because an all-gather sends a
+    payload once for every other worker. The leaves of a pool divide its bytes by their entries.
+
     Args:
         tx: A jaxgrad transformation, or any optax chain that holds one.
         params: A pytree of arrays or `jax.ShapeDtypeStruct`s.
 
     Returns:
-        A report with `.leaves` and `.total`, which prints as a table.
+        A report with `.leaves` and `.total`, which prints as a table. A row is
+        `(path, entries, payload_bytes, ratio)`.
+
+    Raises:
+        ValueError: If `tx.init` is wrapped in `jax.jit`, which hides the compressor, or if `tx` holds none.
 
     Example:
         >>> report = jaxgrad.payloads(jaxgrad.quantize(8), {"w": jnp.zeros((512, 512))})
@@ -56,7 +69,7 @@ def payloads(tx: optax.GradientTransformation, params: Any) -> Payloads:
     """
     if not isinstance(tx, optax.GradientTransformation):
         raise TypeError(f"tx must be an optax.GradientTransformation, not {type(tx).__name__}")
-    leaves = tuple(_row(path or "(root)", entries, size) for path, entries, size in leaf_payloads(tx, params))
+    leaves = tuple(row for rows in plans(tx, params, _rows) for row in rows)
     if not leaves:
         raise ValueError(
             "tx compresses and shares no leaf of params. It needs a jaxgrad compressor, share or "
@@ -66,7 +79,36 @@ def payloads(tx: optax.GradientTransformation, params: Any) -> Payloads:
     return Payloads(leaves, total)
 
 
-def _row(path: str, entries: int, payload_bytes: float) -> LeafPayload:
-    return LeafPayload(
-        path, entries, payload_bytes, 4 * entries / payload_bytes if payload_bytes else math.inf
-    )
+def plans(tx: optax.GradientTransformation, params: Any, read: Callable[[Origin], T]) -> list[T]:
+    """`read` of what each compressor or `share` inside `tx` was made for. Shapes are enough."""
+    found = []
+
+    def init(params: Any) -> None:
+        # Read while `init` is traced, because a codec may hold traced numbers.
+        for state in nodes(tx.init(params), CompressorState):
+            if state._origin is None:
+                raise ValueError(
+                    "tx copies a compressor's state in its init, as jax.jit does, which hides the compressor. "
+                    "Pass the transformation without that wrapper, or use jaxgrad.traffic."
+                )
+            found.append(read(state._origin))
+
+    jax.eval_shape(init, params)
+    return found
+
+
+def _rows(origin: Origin) -> list[LeafPayload]:
+    """The leaves of a pool divide its bytes by their entries."""
+    rows = {}
+    for group in origin.plan(None).groups:
+        size = payload_bytes(group.codec, group.leaf)
+        for unit in group.units:
+            whole = sum(map(math.prod, unit.shapes))
+            for position, entries in zip(unit.positions, map(math.prod, unit.shapes), strict=True):
+                path = origin.paths[position] or "(root)"
+                rows[position] = _row(path, group.leaf.size * entries // whole, size * entries / whole)
+    return [rows[position] for position in sorted(rows)]
+
+
+def _row(path: str, entries: int, size: float) -> LeafPayload:
+    return LeafPayload(path, entries, size, 4 * entries / size if size else math.inf)

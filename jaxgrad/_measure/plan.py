@@ -7,12 +7,12 @@ import jax
 import optax
 
 from jaxgrad._measure.codec_time import codec_times
+from jaxgrad._measure.named import PLANNED, RECIPES, Recipe, find_recipes
+from jaxgrad._measure.payloads import plans
 from jaxgrad._measure.plan_report import Option, Plan, transfer_time
-from jaxgrad._measure.recipes import PLANNED, RECIPES, Recipe, find_recipes
 from jaxgrad._measure.shapes import Leaves, distinct, entries, model_leaves
 from jaxgrad._measure.units import parse_bandwidth, parse_count, parse_seconds
-from jaxgrad._rmsprop import rmsprop
-from jaxgrad._share.accounting import bytes_per_worker
+from jaxgrad._optimizers.rmsprop import rmsprop
 
 
 def plan(
@@ -29,15 +29,22 @@ def plan(
     Bytes and memory are calculated from shapes. The codecs are timed on the local device, on a sample.
 
     Args:
-        model: A pytree of arrays or `jax.ShapeDtypeStruct`s, or a parameter count such as `"124M"`.
+        model: A pytree of arrays or `jax.ShapeDtypeStruct`s, or a parameter count such as `"124M"`, `"7B"`,
+            `1.3e9` or `"70 billion"`. A count is taken as the square float32 matrices of a transformer.
         workers: How many workers share the model, from 2.
-        bandwidth: Each worker's, in each direction, such as `"1Gbit"` or `"125MB/s"`.
-        compute_time: A step on one worker alone, optimizer included: seconds, or a text such as `"300ms"`.
+        bandwidth: Each worker's, in each direction, such as `"1Gbit"`, `"1 Gbps"`, `"10GbE"`, `"125MB/s"` or
+            `"120MiB/s"`. The ambiguous `"1G"`, `"100mb/s"` and `"1000"` are refused.
+        compute_time: A step on one worker alone, optimizer included: seconds, or a text such as `"50us"`,
+            `"300ms"`, `"1.5s"` or `"2min"`. The ambiguous `"20"` and `"5m"` are refused.
         latency: One way, which is half of a ping: seconds, or a text such as `"5ms"`.
-        recipes: The names of those to consider beside `"dense"`. By default, all but the cookbook's.
+        recipes: The names of those to consider beside `"dense"`. By default `shared_rmsprop`, `cast`, `quantize`,
+            `top_k`, `threshold`, `low_rank`, `random_k` and `diloco`.
 
     Returns:
-        A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict.
+        A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict. An option
+        has `name`, `code`, `every`, `bytes_per_worker`, `extra_memory`, `codec_time`, `latency_time`,
+        `transfer_time` and `step_time`, in bytes and seconds. Extra memory is residuals, anchors and outer
+        momentum, and not the buffers that live only during a step.
 
     Example:
         >>> link = {"workers": 8, "bandwidth": "10Mbit", "latency": "5ms"}
@@ -60,7 +67,7 @@ def plan(
         sent = bytes_per_step(recipe, leaves, workers)
         parts = {
             "codec_time": timed.get(recipe.name, 0.0),
-            "latency_time": latency_seconds * hops_per_step(recipe, workers),
+            "latency_time": latency_seconds * hops_per_step(recipe, leaves, workers),
             "transfer_time": transfer_time(sent, bits_per_second),
         }
         options.append(
@@ -82,14 +89,15 @@ def plan(
 
 def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     """What one worker sends, on average."""
-    method = recipe.method(workers)
-    return bytes_per_worker(recipe.compressor(method), leaves, workers, method) / recipe.every
+    sent = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).bytes_per_worker())
+    return sum(sent) / recipe.every
 
 
-def hops_per_step(recipe: Recipe, workers: int) -> float:
+def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     """How many messages follow one another, on average, if every collective goes round a ring."""
-    laps = {"auto": 2 * recipe.sums, "all_gather": 1, "all_to_all": 2}[recipe.method(workers)]
-    return laps * (workers - 1) / recipe.every
+    (groups,) = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
+    collectives = {each for group in groups for each in enumerate(group.collectives)}
+    return sum(2 if kind == "psum" else 1 for _, kind in collectives) * (workers - 1) / recipe.every
 
 
 def _extra_memory(recipe: Recipe, leaves: Leaves, workers: int) -> int:

@@ -80,6 +80,15 @@ class Traffic:
 def traffic(fn: Any, /, *args: Any, **kwargs: Any) -> Traffic:
     """Reads what a step sends between devices from its compiled program, without running it.
 
+    Of `n` workers that each put in `p` bytes, one sends `2·(n−1)/n·p` in an all-reduce, `(n−1)·p` in an all-gather,
+    `(n−1)/n·p` in a reduce-scatter or all-to-all, and `p` in a permute, broadcast or send. A tuple counts all its
+    arrays, an asynchronous pair counts once, and of unequal groups the largest counts.
+
+    A loop whose length the compiler has recorded counts for each pass, and any other once. A window counts `1/every`
+    times, so early flushes send more. Any other `cond` counts as its costliest branch. The table shows the last three
+    apart. What cannot be read, such as a ragged all-to-all or a custom call marked as a collective, is listed as
+    `unknown` and makes `bytes_per_worker` NaN.
+
     Example:
         >>> step = jax.pmap(lambda x: jax.lax.pmean(x, "workers"), axis_name="workers")
         >>> report = jaxgrad.traffic(step, jax.ShapeDtypeStruct((4, 1000), "float32"))
@@ -95,7 +104,10 @@ def traffic(fn: Any, /, *args: Any, **kwargs: Any) -> Traffic:
 
     Returns:
         A report with `.bytes_per_worker`, `.collectives` and `.assert_at_most(budget)`, which
-        prints as a table.
+        prints as a table. `.devices` is the program's number of devices. Each collective has `kind`, `dtype`,
+        `entries`, `group_size`, `bytes_per_run`, `runs_per_step`, `bytes_per_worker`, `conditions`, `source`,
+        `op_name` and `note`. A budget is bytes, or a text such as `"8 MB"` or `"64 KiB"`. It also fails if no
+        bound can be proved: for an `unknown` collective, or one in a loop of unknown length.
     """
     if isinstance(fn, jax.stages.Lowered | jax.stages.Compiled):
         if args or kwargs:

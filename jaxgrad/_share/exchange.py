@@ -1,99 +1,50 @@
-"""One exchange between the workers: the choice of each leaf's route, and the weights."""
+"""Step 3, the exchange: one collective of each kind carries the parts of all groups."""
 
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgrad import _checks
-from jaxgrad._compress import step
-from jaxgrad._compress.groups import Group
-from jaxgrad._compress.low_rank import LowRank
-from jaxgrad._compress.route import Outcome
-from jaxgrad._compress.rules import Rules
-from jaxgrad._compress.scheme import Dense, Scheme
-from jaxgrad._kernels.varying import vary_like
-from jaxgrad._share import axes, rounds, routes
-from jaxgrad._share.all_to_all import by_all_to_all
-
-METHODS = ("auto", "psum", "all_gather", "all_to_all")
+from jaxgrad._compress.plan import Plan
+from jaxgrad._compress.send import Message
+from jaxgrad._kernels.varying import vary_like, varying_axes
+from jaxgrad._share import axes
 
 
-def check_method(rules: Rules, method: str) -> None:
-    """Raises unless every scheme in `rules` can travel by `method`."""
-    _checks.one_of("method", method, METHODS)
-    for scheme, feedback in rules.by_label.values():
-        name = type(scheme.codec).__name__
-        if method == "psum" and not scheme.additive:
-            raise ValueError(
-                f"method='psum' needs payloads that add, and {name}'s do not. Use method='auto'."
-            )
-        if collective_for(scheme, method) == "all_to_all" and scheme.sparse and feedback is None:
-            raise ValueError(
-                f"method='all_to_all' compresses twice, and {name} would drop most of the sum the second time. "
-                "Wrap the compressor in error_feedback, or use method='all_gather'."
-            )
+def exchange(plan: Plan, message: Message, axis_name: Hashable, *, second: bool = False) -> Message:
+    """What each group gets: the sum of the workers' floats, or their packed payloads with a row for each sender."""
+    buffers: dict[tuple[str, Hashable], Message] = {}
+    for index, part in message.items():
+        # In one buffer, a leaf that is sharded over another axis would make the rest vary over that axis too.
+        others = varying_axes(part) - set(axes.names(axis_name))
+        buffers.setdefault((plan.groups[index].collectives[second], others), {})[index] = part
+    messages = {}
+    for (collective, _), parts in buffers.items():
+        arrays, structure = jax.tree.flatten(parts)
+        received = _psum(arrays, axis_name) if collective == "psum" else _carry(collective, arrays, axis_name)
+        messages |= structure.unflatten(received)
+    return messages
 
 
-def collective_for(scheme: Scheme, method: str) -> str:
-    """How a scheme travels. For payloads that add, `psum` already is an all-to-all that loses nothing."""
-    if scheme.additive and method != "all_gather":
-        return "psum"
-    return "all_to_all" if method == "all_to_all" else "all_gather"
-
-
-def _route(group: Group, team: routes.Team, method: str) -> rounds.Route[Outcome]:
-    collective = collective_for(group.scheme, method)
-    if collective == "all_to_all":
-        return by_all_to_all(group, team)
-    if collective == "all_gather":
-        return routes.by_all_gather(group, team)
-    if isinstance(group.scheme, LowRank):
-        return routes.by_power_iteration(group, team, group.scheme)
-    if isinstance(group.scheme, Dense) and group.feedback is None:
-        return routes.dense(group, team)
-    return routes.by_psum(group, team)
-
-
-def as_weight(weight: Any) -> Array | None:
-    """A user's `weight=`, as a float scalar."""
-    if weight is None:
-        return None
-    if jnp.ndim(weight):
-        raise ValueError(f"weight must be one number for each worker, got the shape {jnp.shape(weight)}.")
-    if isinstance(weight, int | float):
-        _checks.static_number("weight", float(weight), 0)
-    return jnp.asarray(weight, jnp.promote_types(jnp.result_type(weight), jnp.float32))
-
-
-def total_weight(weight: Array, axis_name: Hashable) -> Array:
-    """The sum of the workers' weights."""
-    return lax.psum(vary_like(weight, lax.axis_index(axis_name)), axis_name)
-
-
-def exchange(
-    rules: Rules,
-    updates: Any,
-    state: step.CompressorState,
-    weight: Array | None,
-    *,
-    axis_name: Hashable,
-    method: str = "auto",
-    mean: bool = True,
-) -> tuple[Any, step.CompressorState]:
-    """The mean or the sum of what the workers send."""
-    workers = axes.worker_count(axis_name)
-    gain, active = None, True
-    if weight is not None:
-        total = total_weight(weight, axis_name)
-        active = total != 0
-        gain = workers * weight / jnp.where(active, total, 1)
-    team = routes.Team(workers, mean, active)
-
-    def route(groups: list[Group]) -> list[Outcome]:
-        return rounds.run([_route(group, team, method) for group in groups], axis_name)
-
-    return step.apply(
-        rules, updates, state, route, worker=lax.axis_index(axis_name), gain=gain, active=active
+def _psum(arrays: list[Array], axis_name: Hashable) -> list[Array]:
+    dtype = jnp.result_type(jnp.float32, *(x.dtype for x in arrays if x.dtype.itemsize > 4))
+    buffer = jnp.concatenate([x.astype(dtype).ravel() for x in arrays])
+    parts = lax.split(
+        lax.psum(vary_like(buffer, lax.axis_index(axis_name)), axis_name), [x.size for x in arrays]
     )
+    # Sums stay at least float32, where they cannot overflow a narrow payload's dtype.
+    dtypes = [x.dtype if x.dtype.itemsize >= 4 else jnp.float32 for x in arrays]
+    return [part.reshape(x.shape).astype(to) for part, x, to in zip(parts, arrays, dtypes, strict=True)]
+
+
+def _carry(collective: str, arrays: list[Array], axis_name: Hashable) -> Any:
+    """For all-to-all, the bytes already have a row for each receiver."""
+    buffer = jnp.concatenate(arrays, axis=-1)
+    rows = (
+        axes.all_gather(buffer, axis_name)
+        if collective == "all_gather"
+        else lax.all_to_all(buffer, axis_name, 0, 0)
+    )
+    return lax.split(rows, [x.shape[-1] for x in arrays], axis=1)

@@ -13,7 +13,7 @@ from jaxgrad._checks import is_traced
 from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels.varying import vary, vary_like
 from jaxgrad._share import axes
-from jaxgrad._share.exchange import as_weight, total_weight
+from jaxgrad._share.weights import as_weight, total_weight
 
 
 def select(condition: Any, new: Any, old: Any) -> Any:

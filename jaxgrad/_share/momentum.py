@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
 from jaxgrad._kernels.varying import vary_like
-from jaxgrad._rmsprop import in_wide_dtype
+from jaxgrad._optimizers.rmsprop import in_wide_dtype
 from jaxgrad._share import axes
-from jaxgrad._share.exchange import as_weight
 from jaxgrad._share.inner import branch, if_weighted, select
 from jaxgrad._share.share import share
+from jaxgrad._share.weights import as_weight
 
 
 class MaskedMomentumState(NamedTuple):
@@ -65,10 +65,13 @@ def share_masked_momentum(
         momentum: In [0, 1).
         method: As for `share`.
 
+    Returns:
+        A transformation that takes `m' = momentum · m + g`, and returns `share(compressor)` of `m'`.
+
     Reference: Lin et al. 2018, arXiv:1712.01887.
     """
     decay = _checks.number("momentum", momentum, 0, 1)
-    if not all(feedback for _, feedback in rules_of(compressor).by_label.values()):
+    if not all(rule.feedback for rule in rules_of(compressor).by_label.values()):
         raise ValueError("compressor needs a residual, which shows what was sent: wrap it in error_feedback.")
     exchange = share(compressor, axis_name=axis_name, method=method)
 
@@ -101,16 +104,22 @@ def share_adam_momentum(
 
     After the warm-up each worker adds its gradient to the common momentum, and what they share replaces that
     momentum. An entry that had no gradient in the warm-up has no variance to divide by, and stays still.
+    One with a very small variance takes very large steps.
     Follow it with `optax.scale_by_learning_rate`.
 
     Args:
-        compressor: In the paper, `error_feedback(quantize(1))`.
+        compressor: Nearest to the paper is `error_feedback(quantize(1))`. That scales the signs by each block's
+            mean magnitude, where the paper's scale keeps the whole tensor's norm.
         warm_up: The steps that share dense gradients.
         axis_name: The workers' axis.
         b1: The momentum's decay.
         b2: The variance's decay.
         eps: Is added to the root of the variance.
         method: As for `share`.
+
+    Returns:
+        A transformation whose output is `m / (sqrt(v) + eps)`, both corrected for their bias. After the warm-up
+        `m'` is `share(compressor)` of `b1 · m + (1 − b1) · g`.
 
     Reference: Tang et al. 2021, arXiv:2102.02888.
     """

@@ -31,12 +31,15 @@ def save(folder: str | os.PathLike[str], state: Any, *, keep: int | None = None)
     complete. With many processes, all call this with one folder on a file system that they share.
 
     Args:
-        folder: Where one run's checkpoints go. It is created if need be.
+        folder: Where one run's checkpoints go. A local or mounted path, not a URL, created if need be.
         state: A `TrainState`, or any other pytree of arrays and numbers.
         keep: If given, all but the newest `keep` checkpoints in the folder are then deleted.
 
     Returns:
         The new checkpoint's path.
+
+    Raises:
+        ValueError: If the processes do not see the same folder. `fit` checks that before its first step.
     """
     import orbax.checkpoint as ocp
 
@@ -74,7 +77,9 @@ def restore(folder: str | os.PathLike[str], like: T) -> T:
 
     Raises:
         FileNotFoundError: If there is no complete checkpoint.
-        ValueError: If the checkpoint is damaged, is of another model, or has a newer format.
+        ValueError: If the checkpoint is damaged, is of another model, or has a newer format. The message names
+            the file, the first leaf that differs, or both versions. Delete a damaged checkpoint to use the one
+            before.
     """
     root = folders.local_path(folder)
     wanted, workers = _describe(like), count_workers(like)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from jaxgrad._share.window import AccumulateState, LocalStepsState
+from jaxgrad._timing.window import AccumulateState, LocalStepsState
 from jaxgrad._train.layout import TrainState
+from jaxgrad._trees import nodes
 
 
 def step_count(state: Any) -> int:
@@ -43,7 +43,7 @@ def _counters(state: Any) -> Iterator[Any]:
     def has_count(node: Any) -> bool:
         return "count" in getattr(node, "_fields", ())
 
-    for node in filter(has_count, jax.tree.leaves(state, is_leaf=has_count)):
+    for node in nodes(state, has_count, nested=False):
         if isinstance(node, LocalStepsState):
             yield from _counters(node.inner)  # Its other counts are of windows, and of places in one.
         else:

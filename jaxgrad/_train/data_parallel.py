@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad import _checks
-from jaxgrad._kernels.schedule import LARGE, stored
+from jaxgrad._kernels import blocks
 from jaxgrad._share.inner import select
-from jaxgrad._share.window import open_window
+from jaxgrad._timing.window import open_window
 from jaxgrad._train.batches import Uneven, batch_size
 from jaxgrad._train.gradient import Objective, Result
 from jaxgrad._train.layout import Layout, TrainState
@@ -60,7 +60,8 @@ def data_parallel(
     `init(params, *, model_state=None, key=None)` returns a `TrainState`.
 
     `step(state, batch, *, flush=False)` returns the next state and `Metrics(loss, aux)`. It is jitted, and
-    donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays.
+    donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
+    scalars go whole to every device.
     `flush=True` ends an `accumulate` or `local_steps` window with this batch. `step(state, None, flush=True)`
     only ends the window, if one is open, and returns None for the metrics.
 
@@ -72,11 +73,13 @@ def data_parallel(
         mesh: A mesh, or a number of workers. By default every device of every process is a worker. If the
             mesh has further axes, the devices along them form one worker and average their gradients densely.
         axis_name: The mesh's axis of workers.
-        has_aux: Whether `loss_fn` returns an auxiliary pytree last.
+        has_aux: Whether `loss_fn` returns an auxiliary pytree last. Its scalars are averaged like the loss.
+            Larger arrays do not travel: they come back with a leading axis of one entry a device.
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of real tokens.
-            By default it is the number of examples.
+            By default it is the number of examples. A worker of weight 0 is ignored, even if its loss is NaN.
         shard_params: Whether to shard parameters and optimizer state among each worker's devices (FSDP).
-            `tx` then sees one shard of each leaf.
+            `tx` then sees one shard of each leaf. A leaf is split along its first dimension that divides evenly,
+            and stays whole if none does.
 
     Returns:
         The named pair `(init, step)`.
@@ -159,8 +162,7 @@ class _Program:
         self, state: TrainState, batch: Any, extra: dict[str, Any], dims: list[int | None]
     ) -> tuple[TrainState, Metrics, Metrics]:
         layout = self.layout
-        params, opt_state, model_state, key = drop_axis(state[1:])
-        params = stored(params)
+        params, (opt_state, model_state, key) = blocks.read(state.params), drop_axis(state[2:])
         if key is not None:
             key = jax.random.fold_in(jax.random.wrap_key_data(key), state.step)
             key = jax.random.fold_in(key, lax.axis_index(layout.mesh.axis_names))
@@ -193,7 +195,7 @@ class _Program:
         layout = self.layout
         grads, seen = layout.per_device((grads, params)) if layout.shard_params else (grads, params)
         updates, opt_state = self.tx.update(grads, drop_axis(state.opt_state), seen, **extra)
-        params = jax.tree.map(_add_in_place, state.params, params, updates)
+        params = jax.tree.map(blocks.add, state.params, params, updates)
         return state._replace(params=layout.agree_within(params, dims), opt_state=add_axis(opt_state))
 
     def _merge_within(self, result: Result, dims: list[int | None]) -> Result:
@@ -248,14 +250,6 @@ class _Program:
             f"jaxgrad.share(axis_name={self.layout.axis_name!r}), or use jaxgrad.shared_rmsprop.",
             stacklevel=3,
         )
-
-
-def _add_in_place(block: jax.Array, param: jax.Array, update: jax.Array) -> Any:
-    """Updates `block`, which is `param` with the worker axis. Across a reshape, XLA would go through a copy."""
-    if param.size <= LARGE:
-        return optax.apply_updates(block, add_axis(update))
-    # A weight decay reads `param`, so it is stored on its way in, and here on its way out.
-    return add_axis(stored(optax.apply_updates(param, update)))
 
 
 def _key_data(key: Any) -> jax.Array | None:

@@ -14,11 +14,11 @@ from jaxgrad._checks import static_integer
 from jaxgrad._train.data_parallel import Metrics
 from jaxgrad._train.layout import TrainState
 from jaxgrad._train.listeners import Checkpoint, Evaluation
+from jaxgrad._train.meetings import Offer, describe, placed_batches
 from jaxgrad._train.processes import gather
 from jaxgrad._train.progress import progress_display
 from jaxgrad._train.reader import Reader
 from jaxgrad._train.report import Listener, Report
-from jaxgrad._train.rounds import Offer, describe, placed_batches
 from jaxgrad._train.signals import HeldSignals, deliver
 from jaxgrad._train.watch import ResidualWatch
 
@@ -44,18 +44,24 @@ def fit(
     With a `Checkpoint` listener, the same script run again goes on from the newest checkpoint, and skips the
     batches that it has trained on. Ctrl-C and SIGTERM take effect after the listeners' `on_end`.
 
-    It warns once if a residual grows without bound.
+    It runs up to 8 steps ahead of the devices, and waits for the latest only if a listener reads a value.
+
+    It gives one `RuntimeWarning` if, over the second half of the steps so far, the residual's norm has grown 1,000
+    times, or has grown by half and is over `4 / density` times the largest update (1,024 times with no density).
 
     Args:
         step: The `step` of `data_parallel`.
         state: The state to go on from. It is donated, so use the one returned.
         batches: An iterable of pytrees of arrays, read on a thread. Or a function that takes the number of
-            steps done and returns the batches from there on, so that resuming has nothing to skip.
+            steps done and returns the batches from there on, so that resuming has nothing to skip. Arrays may be
+            NumPy's, JAX's or CPU tensors. If a read is stuck for over 5 seconds at the end, the thread ends when
+            it returns.
         steps: The `state.step` at which to stop.
         listeners: `Listener`s, called in order, evaluations first.
         prefetch: How many batches to read ahead. With many processes it is also the number of steps between
-            two of their meetings, at which a stop, a signal or an exception takes effect.
-        progress: Whether the first process shows progress on stderr.
+            two of their meetings, at which a stop, a signal or an exception takes effect. A run that stops early
+            has taken up to this many more from an iterator.
+        progress: Whether the first process shows progress on stderr: a bar, or in a log a line every 30 seconds.
 
     Returns:
         The final state. `unreplicate(state.params)` is the model.

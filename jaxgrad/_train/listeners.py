@@ -23,6 +23,9 @@ from jaxgrad._train.report import Listener, Report
 class Checkpoint(Listener):
     """Saves a run as it goes, at its end and when it is interrupted, and resumes it from the newest save.
 
+    It resumes if that save is ahead of the given state. A save holds up training until it is on disk. One made on
+    Ctrl-C, SIGTERM or an exception in the data leaves the window open.
+
     Args:
         folder: Where this run's checkpoints go. With many processes, it is on a file system that they share.
         every: The steps between two saves.
@@ -91,6 +94,8 @@ class Evaluation(Listener):
 
 class EarlyStopping(Listener):
     """Stops a run when a metric has not improved for `patience` readings in a row. NaN is no improvement.
+
+    It starts afresh in a resumed run.
 
     Args:
         metric: A name that an `Evaluation` returns. By default it is the mean training loss since the last
@@ -166,7 +171,7 @@ class JsonLogger(Listener):
 
     A line has `step`, `loss`, `elapsed` and `data_wait`, and where there are any, `metrics`, `health` and the
     scalars of `aux`. The last also has `"end": true`. NaN and infinity, which JSON lacks, are written as
-    null. Only the first process writes.
+    null. Only the first process writes. A resumed run logs the steps since its checkpoint again.
 
     Args:
         path: The file.

@@ -11,6 +11,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxgrad._checks import is_integer
+
 
 def worker_mesh(mesh: Mesh | int | None, axis_name: str) -> Mesh:
     """Returns the mesh that a public `mesh` argument stands for."""
@@ -22,7 +24,7 @@ def worker_mesh(mesh: Mesh | int | None, axis_name: str) -> Mesh:
         return mesh
     devices = jax.devices()
     if mesh is not None:
-        if isinstance(mesh, bool) or not isinstance(mesh, int | np.integer):
+        if not is_integer(mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, a number of workers or None, got {mesh!r}.")
         if not 1 <= mesh <= len(devices):
             raise ValueError(

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._share.window import LocalStepsState
+from jaxgrad._timing.window import LocalStepsState
 from jaxgrad._train.layout import TrainState
+from jaxgrad._trees import nodes
 
 
 def count_workers(tree: Any) -> int | None:
@@ -72,11 +73,7 @@ def _parameter_weights(like: Any, old: int, read: Callable[[int], np.ndarray]) -
     The window will end with the mean of the workers' moves by these weights, which a plain mean loses.
     """
     indices = jax.tree.unflatten(jax.tree.structure(like), range(len(jax.tree.leaves(like))))
-
-    def is_window(node: Any) -> bool:
-        return isinstance(node, LocalStepsState)
-
-    for window in filter(is_window, jax.tree.leaves(indices, is_leaf=is_window)):
+    for window in nodes(indices, LocalStepsState, nested=False):
         weights = read(window.weight).reshape(old, -1)[:, 0]
         if (weights == weights[0]).all():
             continue

@@ -62,6 +62,7 @@ def refusal(capsys, *words):
     return line
 
 
+@pytest.mark.slow
 def test_the_main_job(capsys):
     assert main(["compare", "--steps", "48"]) == 0
     output = capsys.readouterr()
@@ -79,6 +80,7 @@ def test_the_main_job(capsys):
     assert imread("jaxgrad-compare/compare.png").std() > 0
 
 
+@pytest.mark.slow
 def test_the_example_task_with_other_recipes(capsys):
     words = [f"--task={EXAMPLE}:spirals", "--recipes=cast, diloco", "--steps=40", "--workers=3", "--out=a/b"]
     found = results(capsys, *words)

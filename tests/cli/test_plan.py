@@ -7,11 +7,12 @@ import pytest
 from matplotlib.image import imread
 
 from jaxgrad._cli.main import main
-from jaxgrad._measure.recipes import PLANNED
+from jaxgrad._measure.named import PLANNED
 
 LINK = ["--workers=1024", "--bandwidth", "10 Gbps", "--compute-time=8s"]
 
 
+@pytest.mark.slow
 def test_every_recipe_for_70b_parameters_on_1024_workers(capsys, tmp_path):
     assert main(["plan", "70B", *LINK, "--json", f"--plot={tmp_path / 'new' / 'plan.png'}"]) == 0
     plan = json.loads(capsys.readouterr().out)

@@ -9,6 +9,7 @@ import jaxgrad as jg
 from tests.workers import run_alone
 
 SCHEMES = {
+    "best_of": lambda scale: jg.best_of(3),
     "top_k": lambda scale: jg.top_k(density=0.2, bits=1),
     "random_k": lambda scale: jg.random_k(2),
     "quantize": lambda scale: jg.quantize(4, block_size=7, stochastic=True),
@@ -29,6 +30,7 @@ def test_decay_fades_the_residual():
     assert out.tolist() == [[3, 0], [0, 3.5]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEMES)
 @settings(max_examples=8)
 @given(

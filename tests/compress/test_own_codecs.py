@@ -1,3 +1,7 @@
+import ast
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +9,7 @@ import pytest
 
 import jaxgrad as jg
 from examples import own_codec
+from jaxgrad._compress import schemes
 from tests.workers import Team, heavy_tailed, once
 
 
@@ -72,6 +77,29 @@ def test_all_to_all_refuses_a_state_that_it_cannot_slice():
     grads = heavy_tailed(0, 3, 5, 7)
     with pytest.raises(ValueError, match="float scalars"):
         team_of(type("Stateful", (RowSums,), {"additive": False})(), grads, method="all_to_all")(grads)
+
+
+def test_a_codecs_own_helpers_are_not_taken_for_optional_methods():
+    def fail(self, *args):
+        raise AssertionError
+
+    helpers = dict.fromkeys(("pack", "unpack", "compress", "expand", "kept", "sketch", "for_leaf"), fail)
+    grads, codec = heavy_tailed(0, 3, 5, 7), type("Own", (Masked,), {**helpers, "pool": 99, "flat": True})()
+    np.testing.assert_allclose(team_of(codec, grads)(grads)[0], grads.mean(axis=0), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(schemes.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.name
+)
+def test_a_built_in_scheme_uses_only_what_any_codec_can(path):
+    """Of the engine it imports public names only, and it reads no private attribute of a `Leaf`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and re.match(
+            r"jaxgrad\._(share|compress)(?!\.schemes)", node.module
+        ):
+            assert {alias.name for alias in node.names} <= set(vars(jg))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and node.attr != "_replace":
+            assert ast.unparse(node.value) == "self"
 
 
 def test_the_example(capsys):

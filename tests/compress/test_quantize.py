@@ -19,6 +19,7 @@ def reference(x, bits, block_size):
     return np.concatenate(rounded), np.concatenate(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", range(1, 17))
 def test_the_grid_at_any_scale_alone_and_over_the_wire(bits):
     compressor = jg.quantize(bits, block_size=300)

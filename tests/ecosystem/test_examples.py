@@ -16,6 +16,7 @@ def assert_learns(output):
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pmap_step", "flax_nnx", "flax_linen", "equinox_mlp", "mixed_precision"])
 def test_the_workers_learn_one_model(name, capsys):
     if name == "flax_nnx":
@@ -30,5 +31,6 @@ def test_the_workers_learn_one_model(name, capsys):
         assert 1 <= int(re.search(r"skipped (\d+)", output)[1]) <= 12
 
 
+@pytest.mark.slow
 def test_the_shard_map_step_runs_as_a_script():
     assert_learns(run_python("-Werror", "examples/shard_map_step.py").stdout)

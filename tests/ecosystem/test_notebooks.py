@@ -22,6 +22,7 @@ def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_runs_from_top_to_bottom(name, tmp_path):
     notebook = read(name)
@@ -72,6 +73,17 @@ def test_the_first_cell_never_gives_pip_a_bare_name(pip):
         [sys.executable, "-m", "pip", "install", target]
         for target in (str(Path.cwd() / "jaxgrad"), "git+file:///a/clone")
     ]
+
+
+def test_the_last_cell_checks_the_device_from_a_checkout(pip):
+    source = code_cells(read(NAMES[0]))[-1].source.replace('CHECKOUT = ""', 'CHECKOUT = "."')
+    pip.return_value = mock.Mock(returncode=1, stdout="the report", stderr="no device")
+    with pytest.raises(RuntimeError, match="no device"):
+        exec(source, {})
+    assert (pip.call_args.args[0][1:], pip.call_args.kwargs["cwd"]) == (
+        ["-m", "benchmarks.device"],
+        Path.cwd(),
+    )
 
 
 def test_the_first_cell_says_what_is_missing_or_failed(pip, monkeypatch):

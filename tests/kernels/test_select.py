@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgrad._kernels import marks, select
+from jaxgrad._kernels.select import largest as select
+from jaxgrad._kernels.select import marks
 from tests.workers import heavy_tailed
 
 

@@ -11,6 +11,7 @@ import pytest
 from benchmarks import netns
 
 
+@pytest.mark.slow
 def test_traffic_is_within_5_percent_of_the_interface_counters():
     if reason := netns.why_unavailable():
         pytest.skip(reason)

@@ -1,5 +1,7 @@
 """The per-leaf view."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,6 +28,23 @@ def test_rows_follow_the_format():
 def test_a_dense_share_of_one_array():
     (leaf,) = jaxgrad.payloads(jaxgrad.share(axis_name="workers"), jnp.zeros(10)).leaves
     assert leaf == ("(root)", 10, 40, 1)
+
+
+def test_traced_hyperparameters_do_not_hide_a_compressor():
+    tx = optax.inject_hyperparams(lambda seed: jaxgrad.quantize(8, stochastic=True, seed=seed))(seed=1)
+    assert jaxgrad.payloads(tx, jnp.zeros(256)).total.payload_bytes == 260
+
+
+def test_a_jitted_init_is_an_error_and_not_a_missing_row():
+    inner = jaxgrad.quantize(8)
+    hidden = optax.GradientTransformation(jax.jit(inner.init), inner.update)
+    with pytest.raises(ValueError, match="hides the compressor"):
+        jaxgrad.payloads(optax.chain(inner, hidden), PARAMS)
+
+
+def test_a_fresh_state_pickles_without_its_plan():
+    state = jaxgrad.per_leaf({0: jaxgrad.error_feedback(jaxgrad.top_k(1))}, lambda _: 0).init(jnp.zeros(2))
+    assert pickle.loads(pickle.dumps(state)).residual.tolist() == [0, 0]
 
 
 def test_other_transformations_are_refused():

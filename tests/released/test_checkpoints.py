@@ -24,6 +24,7 @@ def test_every_saved_value_comes_back(name):
     assert not trajectory.differences(trajectory.digests(leaves), expected, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.PINNED)
 def test_the_next_steps_are_those_of_the_release(name):
     seed, _, expected = trajectory.read(f"{name}-next", runs.VALUES)

@@ -6,6 +6,7 @@ from tests.released import trajectory
 from tests.released.cases import CASES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_state_are_those_of_the_release(name):
     case, (seed, forms, expected) = CASES[name], trajectory.read(name)

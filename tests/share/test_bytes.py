@@ -12,7 +12,7 @@ import pytest
 
 import jaxgrad as jg
 from examples.own_codec import ScaledSign
-from jaxgrad._share import accounting
+from jaxgrad._measure.payloads import plans
 from tests.workers import AXIS, Team, heavy_tailed, on_workers, stacked
 
 LEAF = jax.ShapeDtypeStruct((1000, 1000), jnp.float32)
@@ -24,6 +24,10 @@ def traffic_of(tx, params, workers=4):
     return jg.traffic(on_workers(tx.update, workers), *args)
 
 
+def planned(tx, params, workers=4):
+    return sum(plans(tx, params, lambda origin: origin.plan(workers).bytes_per_worker()))
+
+
 def index_bits(k):
     return k * (2 + math.log2(N / k))
 
@@ -31,6 +35,7 @@ def index_bits(k):
 GATHERED, SUMMED = 3, 2 * 3 / 4  # The payloads that one of four workers sends.
 FORMATS = {
     "dense": (None, SUMMED, 32 * N),
+    "best_of": (jg.best_of(50), GATHERED, 8 * N / 50),
     "top_k": (jg.top_k(density=0.01), GATHERED, index_bits(10_000) + 32 * 10_000),
     "top_k_signs": (jg.top_k(density=0.015, bits=1), GATHERED, index_bits(15_000) + 15_000),
     "random_k": (jg.random_k(density=0.01), SUMMED, 32 * 10_000),
@@ -50,16 +55,17 @@ def test_collectives_carry_the_documented_format(name):
     compressor, copies, bits = FORMATS[name]
     sent = traffic_of(jg.share(compressor, axis_name=AXIS), LEAF).bytes_per_worker
     assert sent == pytest.approx(copies * bits / 8, rel=0.02)
-    assert sent == pytest.approx(accounting.bytes_per_worker(compressor, LEAF, 4), rel=0.002)
+    assert sent == pytest.approx(planned(jg.share(compressor, axis_name=AXIS), LEAF), rel=0.002)
 
 
 def test_signs_at_one_and_a_half_percent_take_under_ten_bits_each():
     tx = optax.chain(optax.adam(0.1), jg.share(jg.top_k(density=0.015, bits=1), axis_name=AXIS))
-    ((path, entries, size),) = accounting.leaf_payloads(tx, {"w": LEAF})
+    ((path, entries, size, _),) = jg.payloads(tx, {"w": LEAF}).leaves
     assert (path, entries) == ("['w']", N)
     assert 9 <= 8 * size / 15_000 <= 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["all_gather", "all_to_all"])
 def test_a_pool_costs_what_one_leaf_of_its_size_does(method):
     pooled = jg.error_feedback(jg.top_k(density=0.02, bits=1, pool=1000))
@@ -68,7 +74,7 @@ def test_a_pool_costs_what_one_leaf_of_its_size_does(method):
     joined = [jnp.zeros(10_000), jnp.zeros(5000)]
     sent = traffic_of(tx, params).bytes_per_worker
     assert sent == traffic_of(tx, joined).bytes_per_worker
-    assert sent == pytest.approx(accounting.bytes_per_worker(pooled, params, 4, method), rel=0.1)
+    assert sent == pytest.approx(planned(tx, params), rel=0.1)
     rows, whole = (jg.payloads(tx, tree).leaves for tree in (params, joined))
     assert [row.entries for row in rows] == [x.size for x in params]
     assert [row.payload_bytes for row in rows[:2]] == [whole[0].payload_bytes / 10, whole[1].payload_bytes]
@@ -82,7 +88,19 @@ def test_the_sum_has_a_density_of_its_own():
     sent = traffic_of(tx, LEAF).bytes_per_worker
     bits = sum(index_bits(k) + 32 * k for k in (10_000, 25_000))
     assert sent == pytest.approx(3 / 4 * bits / 8, rel=0.02)
-    assert sent == pytest.approx(accounting.bytes_per_worker(compressor, LEAF, 4, "all_to_all"), rel=0.002)
+    assert sent == pytest.approx(planned(tx, LEAF), rel=0.002)
+
+
+def test_auto_sums_the_decoded_leaf_once_gathering_would_send_more():
+    compressor, grads = jg.error_feedback(jg.quantize(12)), heavy_tailed(0, 6, 300, 300)
+    auto, gather = (jg.share(compressor, axis_name=AXIS, method=method) for method in ("auto", "all_gather"))
+    sent = {n: [traffic_of(tx, LEAF, n).bytes_per_worker for tx in (auto, gather)] for n in (5, 6)}
+    assert sent[5][0] == sent[5][1]
+    assert sent[6][0] == pytest.approx(2 * 5 / 6 * 4 * N, rel=1e-3) == planned(auto, LEAF, 6)
+    assert sent[6][0] < sent[6][1]
+    first, second = (Team(tx, grads[0], 6) for tx in (auto, gather))
+    np.testing.assert_allclose(first(grads), second(grads), atol=1e-5)
+    np.testing.assert_allclose(first.state.residual, second.state.residual, atol=1e-5)
 
 
 MIXED = jg.per_leaf({1: None, 2: jg.top_k(2)}, lambda tree: jax.tree.map(lambda x: x.ndim, tree))
@@ -105,6 +123,7 @@ def test_collectives_do_not_grow_with_the_leaves(compressor, method, count):
     assert len(traffic_of(tx, params).collectives) == count
 
 
+@pytest.mark.slow
 def test_all_to_all_stays_flat_from_4_to_64_workers():
     program = """
 import jax

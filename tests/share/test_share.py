@@ -13,6 +13,7 @@ from tests.workers import AXIS, MAPS, Team, heavy_tailed, mesh_of, once
 share = functools.partial(jg.share, axis_name=AXIS)
 feedback = jg.error_feedback
 COMPRESSORS = {
+    "best_of": jg.best_of(3),
     "top_k": jg.top_k(density=0.1, bits=1),
     "random_k": jg.random_k(density=0.25),
     "quantize": jg.quantize(5, block_size=16),
@@ -32,6 +33,7 @@ def test_the_mean_of_what_each_worker_would_decode(name, how):
     assert (out == out[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPRESSORS)
 def test_all_gather_sums_any_payload_of_many_workers(name, platform):
     grads, compressor = heavy_tailed(1, 11, 9, 11), COMPRESSORS[name]
@@ -77,6 +79,7 @@ def test_all_to_all_drains_its_residual(name):
     np.testing.assert_allclose(total, grads.mean(axis=0), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["all_gather", "all_to_all", "psum"])
 def test_large_leaves_that_share_code(method, platform):
     grads = [heavy_tailed(seed, 3, 250, 281) for seed in range(2)]

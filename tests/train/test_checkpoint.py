@@ -90,6 +90,7 @@ def test_other_workers_get_the_mean_of_what_was_not_sent(tmp_path, workers):
     assert stepped(trainer, make_batches([24]), state).step == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", ["accumulate", "local_steps"])
 @pytest.mark.parametrize("sharded", [False, True])
 def test_an_open_window_of_unequal_weights_flushes_alike_on_other_workers(tmp_path, window, sharded):

@@ -6,6 +6,7 @@ import jaxgrad
 from tests.train.problem import compressed, fit, loss_fn, make_batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "expected"),
     [
@@ -26,6 +27,7 @@ def test_updates_applied_after_seven_calls(tx, expected):
     assert jaxgrad.step_count(state) == expected
 
 
+@pytest.mark.slow
 def test_train_states_count_windows_of_accumulate_and_steps_of_local_steps():
     assert jaxgrad.step_count(fit(compressed(every=3), make_batches([8] * 7))) == 3
     tx = jaxgrad.diloco(jaxgrad.rmsprop(0.01), 3, axis_name="workers")

@@ -5,6 +5,7 @@ import pytest
 from tests.train.problem import run_python
 
 
+@pytest.mark.slow
 def test_both_modes_come_within_a_point_of_dense_accuracy_on_digits():
     output = run_python("examples/digits.py").stdout
     accuracy = {name: float(value) for name, value in re.findall(r"(\w+): ([\d.]+)%", output)}
@@ -12,6 +13,7 @@ def test_both_modes_come_within_a_point_of_dense_accuracy_on_digits():
     assert min(accuracy["threshold"], accuracy["averaging"]) >= accuracy["dense"] - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "weights_held"), [("two_level", 16384), ("fsdp", 8192)])
 def test_two_level_examples_learn(name, weights_held):
     output = run_python(f"examples/{name}.py").stdout

@@ -251,6 +251,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_save(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_pytorch_loader_is_a_source():
     torch = pytest.importorskip("torch")
     batches = make_batches([8, 8, 4])

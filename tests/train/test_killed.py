@@ -10,6 +10,7 @@ import jaxgrad
 from tests.train.problem import compressed_tx, initial, loss_fn, run_python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported JAX")
 def test_a_run_killed_twenty_times_ends_bit_identical_to_an_unbroken_one(tmp_path):
     output = run_python("-m", "tests.train.killed_run", tmp_path).stdout

@@ -2,6 +2,7 @@ import json
 import re
 
 import numpy as np
+import pytest
 
 from tests.train.problem import assert_close, joined, make_batches, reference, run_python
 from tests.train.process_worker import DATA
@@ -12,6 +13,7 @@ def by_step(data):
 
 
 # One test, because a fixture would start the processes again in each of pytest-xdist's workers.
+@pytest.mark.slow
 def test_three_processes_with_unequal_data(tmp_path):
     launch = ["-m", "jaxgrad", "launch", "--standalone", "--nproc-per-node", "3"]
     result = run_python(*launch, "-m", "tests.train.process_worker", tmp_path)

@@ -27,6 +27,7 @@ def train(loss_fn, optimizer, compressor):
     return jaxgrad.health(jaxgrad.unreplicate(state.opt_state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "compressor"),
     [
@@ -43,6 +44,7 @@ def test_a_healthy_run_does_not_warn_although_its_ratio_climbs(rate, compressor)
     assert train(constant_gradient, optax.sgd(rate), compressor)["residual_ratio"] > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "optimizer", "compressor"),
     [

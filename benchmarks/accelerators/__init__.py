@@ -1,0 +1,1 @@
+"""What a GPU or a TPU would run, from their compilers and with no device."""

@@ -1,0 +1,1 @@
+"""`make check-device`: the tests and the timings on a real accelerator."""

@@ -1,0 +1,88 @@
+"""Runs the contract tests and the kernels' timings on the accelerator that is here, and writes one report."""
+
+import argparse
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_NEEDED = ("jax", "optax", "chex", "pytest", "hypothesis")
+_TESTS = (
+    "tests/test_contract.py::test_large_leaves",
+    "tests/compress/test_best_of.py::test_against_numpy",
+    "tests/test_contract.py::test_state_and_updates_on_any_pytree",
+)
+_MOST_SECONDS = 460
+_FEWEST_FOR_TESTS = 60
+_MOST_PROCESSES = 8
+
+
+def _timings() -> None:
+    """Prints the first part of the report. It has a process of its own, because a TPU serves one at a time."""
+    import jax
+    import optax
+
+    from benchmarks import report
+    from benchmarks.device import kernels
+
+    device = jax.devices()[0]
+    rows = [*kernels.recipe_rows(), *kernels.scheme_rows(), *kernels.selection_rows()]
+    print(f"{device.platform}\nOn {device.device_kind}; jax {jax.__version__}, optax {optax.__version__}.\n")
+    print(report.table(rows))
+
+
+def _tests(platform: str, seconds: float) -> tuple[str, bool]:
+    """pytest's summary, and whether no test failed. Tests that the time does not reach are named as such."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *_TESTS]
+    if platform != "tpu" and importlib.util.find_spec("xdist"):
+        command += ["-n", "auto", f"--maxprocesses={_MOST_PROCESSES}"]
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            return process.communicate(timeout=seconds)[0], process.returncode == 0
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            text = process.communicate()[0]
+    summary = text.splitlines()[-1]
+    rest = f"The time ran out, and the other tests did not run. To run all: pytest {' '.join(_TESTS)}\n"
+    return text + rest, "passed" in summary and "failed" not in summary and "error" not in summary
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("device-report.md"), metavar="FILE")
+    parser.add_argument("--timings", action="store_true", help="only print the timings")
+    args, start = parser.parse_args(), time.monotonic()
+    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+        raise SystemExit(
+            f"This needs JAX for your device, and a few packages beside it: {sys.executable} -m pip install "
+            f"{' '.join(missing)} pytest-xdist. For another Python: make check-device PYTHON=..."
+        )
+    os.environ.setdefault(
+        "XLA_PYTHON_CLIENT_PREALLOCATE", "false"
+    )  # Other processes, and PyTorch, share the GPU.
+    if args.timings:
+        return _timings()
+    args.report.write_text("", encoding="utf-8")  # A wrong path fails before the slow work.
+    timed = subprocess.run(
+        [sys.executable, "-m", "benchmarks.device", "--timings"], cwd=ROOT, stdout=subprocess.PIPE, text=True
+    )
+    platform, _, table = timed.stdout.partition("\n")
+    tests, passed = _tests(platform, max(_MOST_SECONDS - (time.monotonic() - start), _FEWEST_FOR_TESTS))
+    text = (
+        f"# jaxgrad on one device\n\n## Timings\n\n{table or 'They failed: see the error above.'}\n"
+        f"## Contract tests\n\n```text\n{tests}```\n\nAll of it took {time.monotonic() - start:.0f} s.\n"
+    )
+    args.report.write_text(text, encoding="utf-8")
+    print(f"{text}\nThe report is in {args.report}.")
+    if platform == "cpu":
+        print("JAX found no accelerator, so this ran on the CPU.")
+    sys.exit(timed.returncode or not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The codecs whose payload is a whole array."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxgrad._compress import calls
+from jaxgrad._compress.codec import Codec, Leaf
+
+
+class Dense(Codec):
+    """Sends every entry as it is."""
+
+    additive = stateless = True
+
+    def encode(self, x: Array, state: None, leaf: Leaf) -> tuple[Array, None]:
+        return x, state
+
+    def decode(self, payload: Array, leaf: Leaf) -> Array:
+        return payload
+
+
+DENSE = Dense()
+
+
+class Predecoded(Codec):
+    """Sends what another codec's payload stands for, where a `psum` of that is cheaper than gathering them all."""
+
+    additive = True
+
+    def __init__(self, codec: Codec, workers: int) -> None:
+        self.codec, self.workers = codec, workers
+
+    def init(self, leaf: Leaf) -> Any:
+        return self.codec.init(leaf)
+
+    def encode(self, x: Array, state: Any, leaf: Leaf) -> tuple[Any, Any]:
+        payload, state = calls.checked(self.codec, self.codec.encode(x, state, leaf), state)
+        sent = calls.entries_sent(self.codec, payload, leaf) / self.workers
+        return (self.codec.decode(payload, leaf), sent), state
+
+    def decode(self, payload: Any, leaf: Leaf) -> Array:
+        return payload[0]
+
+    def entries_sent(self, payload: Any, leaf: Leaf) -> Array:
+        return payload[1]
+
+    def clip_unit(self, state: Any) -> Array:
+        return self.codec.clip_unit(state)

@@ -1,0 +1,1 @@
+"""The built-in schemes, one file each. They use only what any `Codec` can."""

@@ -1,0 +1,110 @@
+"""Arrays of one shape that share their compiled code, so that compile time does not grow with a model's depth.
+
+Small ones are stacked and handled by `vmap`. Large ones stay `Apart`, because stacking would copy them. The reference
+for both maps is a Python loop.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgrad._kernels import platforms
+from jaxgrad._kernels.fences import LARGE, hidden
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Apart:
+    """The rows of an array that is never made. It counts as one leaf of a tree."""
+
+    rows: Sequence[Array]
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    """Stacks trees of one structure along a new first axis."""
+    return jax.tree.map(lambda *rows: jnp.stack(rows), *trees)
+
+
+def batch(rows: Sequence[Any]) -> Any:
+    """The arrays as the maps take them."""
+    return Apart(rows) if rows[0].size > LARGE or len(rows) == 1 else stack(rows)
+
+
+def stacked(tree: Any) -> Any:
+    """Stacks whatever is apart."""
+    return jax.tree.map(lambda x: jnp.stack(x.rows) if isinstance(x, Apart) else x, tree)
+
+
+def arrays(x: Array | Apart) -> list[Array]:
+    """The arrays that a batch is made of, for a loop or a collective."""
+    return list(x.rows) if isinstance(x, Apart) else [x]
+
+
+def like(model: Array | Apart, arrays: list[Array]) -> Array | Apart:
+    """Undoes `arrays`."""
+    return Apart(arrays) if isinstance(model, Apart) else arrays[0]
+
+
+def split(x: Array, sizes: Sequence[int]) -> Sequence[Array]:
+    """As `lax.split`, but what is done with parts of one size compiles to one kernel."""
+    return [x] if len(sizes) == 1 else _split(x, tuple(sizes))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(x: Array, sizes: tuple[int, ...]) -> list[Array]:
+    starts, zeros = hidden(itertools.accumulate(sizes[:-1], initial=0)), [np.int32(0)] * (x.ndim - 1)
+    parts = [
+        lax.dynamic_slice(x, [start, *zeros], (size, *x.shape[1:]), allow_negative_indices=False)
+        for start, size in zip(starts, sizes, strict=True)
+    ]
+    # XLA on GPU merges kernels that read the same array, into ones that are slow to compile and not in place.
+    return lax.optimization_barrier(parts)
+
+
+def _unstacked(x: Array | Apart) -> Sequence[Array]:
+    return x.rows if isinstance(x, Apart) else [lax.squeeze(part, [0]) for part in split(x, [1] * len(x))]
+
+
+def rows(tree: Any, count: int) -> list[Any]:
+    """Each row of a tree of batches."""
+    leaves, structure = jax.tree.flatten(tree)
+    columns = [_unstacked(x) for x in leaves]
+    return [structure.unflatten(column[i] for column in columns) for i in range(count)]
+
+
+def each(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn` of each row. If any argument is apart, each row gets code of its own, and the results are apart too."""
+    apart = [x for x in jax.tree.leaves(args) if isinstance(x, Apart)]
+    if not apart:
+        return jax.vmap(fn)(*args)
+    one = jax.jit(fn)
+    return jax.tree.map(lambda *rows: Apart(rows), *(one(*row) for row in rows(args, len(apart[0].rows))))
+
+
+def once(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn` of each row, compiled once, with its results stacked."""
+    leaves, structure = jax.tree.flatten(args)
+    apart = [x.rows for x in leaves if isinstance(x, Apart)]
+    count = len(apart[0]) if apart else len(leaves[0])
+    if count == 1:
+        return stack([fn(*jax.tree.map(lambda x: x.rows[0] if isinstance(x, Apart) else x[0], args))])
+    if sum(rows[0].size for rows in apart) <= LARGE:
+        return jax.vmap(fn)(*stacked(args))
+    one = jax.jit(fn)  # It is traced once for both platforms.
+
+    def in_turn(row: Any) -> Any:
+        # Each row in turn lands in one buffer that stays in cache.
+        index, small = row
+        large = iter(lax.switch(index, [lambda own=own: own for own in zip(*apart, strict=True)]))
+        return one(*structure.unflatten(next(large) if x is None else x for x in small))
+
+    turns = np.arange(count, dtype=np.int32), [None if isinstance(x, Apart) else x for x in leaves]
+    return platforms.choose(
+        cpu=lambda: lax.map(in_turn, turns), accelerator=lambda: jax.vmap(one)(*stacked(args))
+    )

@@ -1,0 +1,80 @@
+"""Hints that change no value, and keep XLA from using large temporary buffers on CPU or compiling a kernel twice.
+
+On CPU a fresh buffer costs several passes over memory, in page faults. `lax.optimization_barrier` would be the
+natural hint, but there JAX 0.10 drops it before it fuses and schedules.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxgrad._kernels import platforms
+from jaxgrad._kernels.varying import varying_axes
+
+T = TypeVar("T")
+
+# Arrays up to this size stay in cache, where a copy costs next to nothing.
+LARGE = 65536
+# So few indices are not worth the kernel that hides them.
+_FEW_ROWS = 2
+
+
+def _never(x: Array) -> Array:
+    """False, in a way that XLA can only learn from `x`."""
+    return x[(0,) * x.ndim].real > np.inf
+
+
+def _through_a_loop(*arrays: Array) -> list[Array]:
+    return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], list(arrays))
+
+
+# The identity. A model needs several for each leaf, and a primitive is far cheaper to compile than a conditional
+# on the platform. It also keeps `vmap` and `grad` out of the loop.
+_fence = Primitive("fence")
+_fence.multiple_results = True
+_fence.def_impl(lambda *arrays: arrays)
+_fence.def_abstract_eval(lambda *types: types)
+ad.primitive_jvps[_fence] = lambda arrays, tangents: (_fence.bind(*arrays), list(tangents))
+batching.primitive_batchers[_fence] = lambda arrays, axes: (_fence.bind(*arrays), axes)
+mlir.register_lowering(_fence, lambda context, *arrays: arrays)
+mlir.register_lowering(_fence, mlir.lower_fun(_through_a_loop), platform="cpu")
+
+
+def stored(tree: T) -> T:
+    """The arrays, held in memory as they are: nothing before this point is fused with anything after it.
+
+    XLA updates an array in place only if no reshape is fused with the update, and a leaf is reshaped on its way in
+    and out, by us and by the worker axis. Nothing is fused across a loop, even one that never runs.
+
+    One call for many arrays compiles faster, but each then waits for all. That suits a state's way in and out.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    alike: dict[Hashable, list[int]] = {}
+    for i, x in enumerate(leaves):
+        if x.size > LARGE and jnp.issubdtype(x.dtype, jnp.inexact) and not platforms.may_be_sharded(x):
+            alike.setdefault(varying_axes(x), []).append(i)
+    for places in alike.values():
+        for i, x in zip(places, _fence.bind(*(leaves[i] for i in places)), strict=True):
+            leaves[i] = x
+    return structure.unflatten(leaves)
+
+
+def hidden(indices: Iterable[int]) -> list[Any]:
+    """Rising indices, as numbers that XLA cannot know.
+
+    A known index becomes part of the kernel that uses it, so every row of an array would get a kernel of its own.
+    """
+    known = [np.int32(i) for i in indices]
+    if len(known) <= _FEW_ROWS:
+        return known
+
+    return platforms.choose(
+        cpu=lambda: lax.while_loop(lambda rows: rows[0] > rows[1], lambda rows: [~i for i in rows], known),
+        accelerator=lambda: lax.optimization_barrier(known),
+    )

@@ -1,0 +1,45 @@
+"""DiLoCo: local steps, with an optimizer for the workers' mean move."""
+
+from collections.abc import Hashable
+
+import optax
+from jax.typing import ArrayLike
+
+from jaxgrad import _checks
+from jaxgrad._compress.compressor import Compressor
+from jaxgrad._optimizers.rmsprop import scale_by_rate
+from jaxgrad._timing.local_steps import local_steps
+
+
+def diloco(
+    inner: optax.GradientTransformation,
+    every: int,
+    *,
+    axis_name: Hashable,
+    outer_learning_rate: optax.ScalarOrSchedule = 0.7,
+    outer_momentum: ArrayLike = 0.9,
+    compressor: Compressor | None = None,
+    method: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """DiLoCo: `local_steps` with Nesterov momentum on the workers' mean move.
+
+    Args:
+        inner: The optimizer that each worker runs; AdamW in the paper.
+        every: The steps in a window.
+        axis_name: The workers' axis.
+        outer_learning_rate: The outer rate, or a schedule over windows.
+        outer_momentum: The outer momentum, in [0, 1).
+        compressor: Compresses the move.
+        method: As for `share`.
+
+    Returns:
+        A `local_steps` transformation. For the mean move `Δ`, it takes `b' = outer_momentum · b + Δ` and moves the
+        anchor by `outer_learning_rate · (Δ + outer_momentum · b')`.
+
+    Reference: Douillard et al. 2023, arXiv:2311.08105.
+    """
+    momentum = _checks.number("outer_momentum", outer_momentum, 0, 1)
+    outer = optax.chain(
+        optax.trace(momentum, nesterov=True), scale_by_rate(outer_learning_rate, "outer_learning_rate")
+    )
+    return local_steps(inner, every, axis_name=axis_name, compressor=compressor, outer=outer, method=method)

@@ -1,0 +1,26 @@
+"""A user's `weight=`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgrad import _checks
+from jaxgrad._kernels.varying import vary_like
+
+
+def as_weight(weight: Any) -> Array | None:
+    """A user's `weight=`, as a float scalar."""
+    if weight is None:
+        return None
+    if jnp.ndim(weight):
+        raise ValueError(f"weight must be one number for each worker, got the shape {jnp.shape(weight)}.")
+    if isinstance(weight, int | float):
+        _checks.static_number("weight", float(weight), 0)
+    return jnp.asarray(weight, jnp.promote_types(jnp.result_type(weight), jnp.float32))
+
+
+def total_weight(weight: Array, axis_name: Hashable) -> Array:
+    """The sum of the workers' weights."""
+    return lax.psum(vary_like(weight, lax.axis_index(axis_name)), axis_name)

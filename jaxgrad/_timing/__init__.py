@@ -1,0 +1,1 @@
+"""When workers exchange: windows, and steps that are skipped."""

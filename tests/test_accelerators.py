@@ -1,0 +1,53 @@
+"""What an accelerator would run for the default recipe, from the H100's compiler and the export for a TPU."""
+
+import json
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxgrad as jg
+from benchmarks.accelerators import environment, programs
+
+DEFAULT = jg.shared_rmsprop(0.1, axis_name=programs.AXIS)
+# Two alike, one that the groups do not divide, a stack of layers, and a pool.
+SHAPES = [(2048, 1024), (2048, 1024), (2001, 512), (2, 256, 1024), (1024,), (64, 64)]
+PARAMS = [jax.ShapeDtypeStruct(shape, "float32") for shape in SHAPES]
+
+
+@pytest.mark.parametrize("workers", [4, 16])
+def test_the_tpu_export_has_no_gather_scatter_sort_or_loop(workers):
+    assert programs.slow_in_export(DEFAULT, PARAMS, workers) == {}
+
+
+def test_the_count_finds_each_of_those_in_exact_top_k():
+    exact = jg.shared_rmsprop(0.1, axis_name=programs.AXIS, density=0.01)
+    assert set(programs.slow_in_export(exact, PARAMS[:1], 4)) == {"gather", "scatter", "sort", "loop"}
+
+
+def h100_figures():
+    import optax
+
+    from benchmarks.accelerators.compilers import compile_for
+
+    cases = {"adamw": (optax.adamw(0.1), 1), "4": (DEFAULT, 4), "16": (DEFAULT, 16)}
+    cases["random_k"] = jg.share(jg.random_k(density=0.01), axis_name=programs.AXIS), 4
+    return {name: vars(compile_for("H100", tx, PARAMS, workers)) for name, (tx, workers) in cases.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(environment.why_unavailable()), reason=str(environment.why_unavailable()))
+def test_the_h100_program_has_none_either_and_fits_its_memory():
+    environment.install()
+    # The compilers' environment has no pytest, which this file needs only for its marks.
+    program = f"""
+import json, runpy, sys, unittest.mock
+sys.modules["pytest"] = unittest.mock.Mock()
+print(json.dumps(runpy.run_path({str(Path(__file__))!r})["h100_figures"]()))
+"""
+    figures = json.loads(environment.run("-c", program))
+    assert figures["adamw"]["estimate_us"] > 0
+    assert {"gather", "scatter"} <= set(figures["random_k"]["slow"])
+    for workers in ("4", "16"):
+        assert figures[workers]["slow"] == {}
+        assert figures[workers]["temporaries"] <= 1
