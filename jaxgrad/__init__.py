@@ -1,5 +1,6 @@
 """Gradient compression and sharing for JAX, as optax transformations."""
 
+from jaxgrad import _moved as _moved
 from jaxgrad._cluster.config import DistributionConfig as DistributionConfig
 from jaxgrad._cluster.initialize import initialize as initialize
 from jaxgrad._compress.codec import Bits as Bits

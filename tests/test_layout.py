@@ -11,6 +11,7 @@ ROOT = Path(jaxgrad.__file__).parent
 LAYERS = [
     "__main__",
     "__init__",
+    "_moved",
     "_cli",
     "_train",
     "_cluster",

@@ -33,7 +33,12 @@ def is_sound(payload: Any) -> Array:
 def decode(codec: Codec, payload: Any, leaf: Leaf) -> Decoded:
     """What a payload stands for, as entries if the codec can give them."""
     if (entries := codec.decode_entries(payload, leaf)) is not None:
-        return Sparse(*entries, codec.decode(payload, leaf) if codec.decodes_elementwise else None)
+        return Sparse(*entries, decode_dense(codec, payload, leaf) if codec.decodes_elementwise else None)
+    return decode_dense(codec, payload, leaf)
+
+
+def decode_dense(codec: Codec, payload: Any, leaf: Leaf) -> Array:
+    """What a payload stands for, in the leaf's shape and dtype."""
     x = jnp.asarray(codec.decode(payload, leaf), leaf.dtype)
     if x.shape != leaf.shape:
         raise TypeError(f"{type(codec).__name__}.decode must return leaf.shape, {leaf.shape}, not {x.shape}.")

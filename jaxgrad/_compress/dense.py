@@ -30,6 +30,7 @@ class Predecoded(Codec):
 
     def __init__(self, codec: Codec, workers: int) -> None:
         self.codec, self.workers = codec, workers
+        self._headroom = 2.0 ** (workers - 1).bit_length()  # So that no sum overflows whose mean would not.
 
     def init(self, leaf: Leaf) -> Any:
         return self.codec.init(leaf)
@@ -37,10 +38,14 @@ class Predecoded(Codec):
     def encode(self, x: Array, state: Any, leaf: Leaf) -> tuple[Any, Any]:
         payload, state = calls.checked(self.codec, self.codec.encode(x, state, leaf), state)
         sent = calls.entries_sent(self.codec, payload, leaf) / self.workers
-        return (self.codec.decode(payload, leaf), sent), state
+        return (calls.decode_dense(self.codec, payload, leaf) / self._headroom, sent), state
 
     def decode(self, payload: Any, leaf: Leaf) -> Array:
-        return payload[0]
+        return payload[0] * self._headroom
+
+    def times(self, payload: Any, factor: Any) -> Any:
+        """The payload that stands for `factor` times as much."""
+        return payload[0] * factor, payload[1]
 
     def entries_sent(self, payload: Any, leaf: Leaf) -> Array:
         return payload[1]

@@ -50,5 +50,7 @@ def error_feedback(
         clip=None if clip is None else _checks.number("clip", clip, 0, ends="()"),
         clip_every=_checks.static_integer("clip_every", clip_every, 1),
     )
-    by_label = {label: Rule(rule.codec, feedback) for label, rule in rules.by_label.items()}
+    # Labels with one codec keep one rule, and so one pool.
+    rule_of = {id(codec): Rule(codec, feedback) for codec in codecs}
+    by_label = {label: rule_of[id(rule.codec)] for label, rule in rules.by_label.items()}
     return from_rules(Rules(by_label, rules.labels))

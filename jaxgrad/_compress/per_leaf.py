@@ -18,7 +18,7 @@ def per_leaf(compressors: Mapping[Any, Compressor | None], labels: Any) -> Compr
             parameters to such a tree. The function sees the updates too, so let it go by paths and shapes.
 
     Returns:
-        A compressor. Leaves with different labels are never pooled together.
+        A compressor.
 
     Example:
         >>> compressor = jaxgrad.per_leaf(

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxgrad._compress import calls, wire
 from jaxgrad._compress.codec import Leaf
+from jaxgrad._compress.dense import Predecoded
 from jaxgrad._compress.plan import Plan, Unit
 from jaxgrad._compress.send import Held, Message, Turn, by_leaf, unpacked
 from jaxgrad._compress.slices import Slices
@@ -110,6 +111,9 @@ def _summed(held: Held, message: Any, factor: Any) -> _Arrived:
         payloads, own, states, sound = held.once(from_sums, held.relayed, payloads, held.own, held.states)
         held, finite = dataclasses.replace(held, own=own, new_states=states), finite & sound
 
+    if isinstance(codec, Predecoded):
+        payloads, factor = codec.times(payloads, factor), 1
+
     def add(leaf: Leaf, base: Array, payload: Any) -> Array:
         return sums.add(base, calls.decode(codec, payload, dataclasses.replace(leaf, _worker=0)), factor)
 
@@ -178,7 +182,7 @@ def _settle(held: Held, exact: Any, commit: Array, mix: intake.Mix, part: float)
             errors = slices.join(lax.broadcast(error, (slices.count,)), leaf.shape)
             rest = jnp.where(is_own, errors, rest)
         if output.dtype != exact.dtype:
-            rest += jnp.where(commit, (exact - output.astype(exact.dtype)) * part, 0)
+            rest += jnp.where(commit & jnp.isfinite(exact), (exact - output.astype(exact.dtype)) * part, 0)
         if feedback.clip is not None:
             due = commit & ((jnp.asarray(leaf._step) + 1) % feedback.clip_every == 0)
             bound = jnp.where(due, feedback.clip * codec.clip_unit(state), jnp.inf).astype(rest.dtype)

@@ -160,6 +160,16 @@ def _condensed(held: Held) -> Any:
     return batches.stacked(held.each(lambda leaf, x: codec.condense_leaf(x, leaf), held.taken.total))
 
 
+def _encoded(held: Held, own: Any, states: Any, sound: Array) -> Held:
+    # A sample of an update can miss its NaN, and the norm of such an update must not count.
+    taken = (
+        held.taken._replace(square=jnp.where(sound, held.taken.square, jnp.nan))
+        if held.group.unchecked
+        else held.taken
+    )
+    return dataclasses.replace(held, taken=taken, own=own, new_states=states, sound=sound)
+
+
 def _packed(payloads: Any, finite: Array) -> wire.Packed:
     return wire.pack((payloads, finite.astype(jnp.uint8)))
 
@@ -178,10 +188,7 @@ def _first_part(held: Held) -> tuple[Any, Held]:
         return payload, state, calls.is_sound(payload)
 
     own, states, sound = held.once(encode, _condensed(held), held.states)
-    held, finite = (
-        dataclasses.replace(held, own=own, new_states=states, sound=sound),
-        held.taken.finite & sound,
-    )
+    held, finite = _encoded(held, own, states, sound), held.taken.finite & sound
     if group.collectives == ("all_gather",):
         return _packed(
             held.once(lambda leaf, payload: codec.payload_to_wire(payload, leaf), own), finite
@@ -214,7 +221,7 @@ def _encode_slices(held: Held, slices: Slices) -> tuple[Any, Held]:
     own, packed, states, sound = held.once(all_slices, condensed, held.states)
     finite = held.taken.finite & sound
     rows = jax.vmap(lambda payloads: _packed(payloads, finite), in_axes=1)(packed)
-    return rows, dataclasses.replace(held, own=own, new_states=states, sound=sound)
+    return rows, _encoded(held, own, states, sound)
 
 
 def _sum_own_slice(held: Held, slices: Slices, rows: wire.Packed) -> tuple[Any, Held]:

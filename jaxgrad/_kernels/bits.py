@@ -92,14 +92,15 @@ def _positions_in_turn(words: Array, capacity: int, fill: int) -> Array:
 
 
 def _last_that(holds: Callable[[Array], Array], end: int, zeros: Array) -> Array:
-    """The last number below `end` for which `holds`, or 0. The steps are traced once, and run as one kernel."""
+    """The last number below `end` for which `holds`, or 0."""
     steps = np.uint32(1) << np.arange((end - 1).bit_length(), dtype=np.uint32)[::-1]
 
     def one(found: Array, step: Array) -> tuple[Array, None]:
         further = lax.add(found, step)
         return lax.select(holds(further), further, found), None
 
-    return lax.scan(one, zeros, jnp.asarray(steps), unroll=True)[0] if steps.size else zeros
+    # Unrolled, a long search compiles slowly, and XLA stores the result of every step.
+    return lax.scan(one, zeros, jnp.asarray(steps), unroll=end <= WORD)[0] if steps.size else zeros
 
 
 def _positions_at_once(words: Array, capacity: int, fill: int) -> Array:

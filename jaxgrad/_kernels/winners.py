@@ -106,10 +106,11 @@ def entries(
     codes: Array, values: Sequence[float], axis: int, length: int, dtype: np.dtype, shape: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """What `spread` gives, as an index into the flat array and a value for each group."""
-    codes, inner = codes.astype(np.int32), math.prod(shape[axis + 1 :])
+    codes, inner = codes.astype(np.uint32), math.prod(shape[axis + 1 :])
     view = (math.prod(shape[:axis]), codes.shape[axis], inner)
     before, group, after = (lax.broadcasted_iota(np.int32, view, i).reshape(codes.shape) for i in range(3))
-    which, row = lax.div(codes, np.int32(length)), group * length + lax.rem(codes, np.int32(length))
+    which, index = (divide(codes, np.uint32(length)).astype(np.int32) for divide in (lax.div, lax.rem))
+    row = group * length + index
     value = lax.full(codes.shape, 0, dtype)
     for j, each in enumerate(values):
         value = lax.select(lax.eq(which, np.int32(j)), lax.full(codes.shape, each, dtype), value)

@@ -111,14 +111,16 @@ def shared_rmsprop(
         )
     )
 
+    own_update = jax.jit(local.update)  # Traced once, for the update and for its draft.
+
     def init(params: Any) -> Any:
         return local.init(params), sharing.init(params)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         axes.require_per_worker(updates, names, extra)
         weight, (before, shared) = as_weight(extra.get("weight")), state
-        own, after = local.update(updates, before, weight=weight)
-        draft, _ = local.update(*drafted((updates, before)))
+        own, after = own_update(updates, before, weight=weight)
+        draft, _ = own_update(*drafted((updates, before)), weight=None)
         out, new_shared = sharing.run(own, shared, weight, draft)
         if params is None and weight_decay is None:
             warnings.warn(

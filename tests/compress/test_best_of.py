@@ -67,6 +67,11 @@ def test_a_zero_never_becomes_a_value(m, platform):
     np.testing.assert_array_equal(once(jg.best_of(m), x), x)
 
 
+def test_an_empty_group_with_the_widest_codes(platform):
+    out = once(jg.best_of(32768), np.eye(1, 65536, dtype=np.float32)[0])
+    assert out.nonzero()[0].tolist() == [0]
+
+
 @pytest.mark.parametrize("scale", [2.0**-120, 2.0**118])
 def test_any_scale_gives_the_same_result(scale):
     x = coarse(0, 64, 40)
@@ -135,6 +140,8 @@ def test_the_estimated_norm_of_a_large_update(platform):
     figures = jg.health(tx.update(x, tx.init(x))[1])
     assert figures["update_norm"] == pytest.approx(np.linalg.norm(x), rel=0.03)
     assert figures["density"] == pytest.approx(11 / 700)
+    x[0, 1, 1] = np.nan  # Not in the sample.
+    assert jg.health(tx.update(x, tx.init(x))[1])["update_norm"] == 0
 
 
 @pytest.mark.parametrize("m", [1, 0, -4, 2.5, 4.0, "4", None, True, [4], float("nan")])

@@ -37,3 +37,10 @@ def test_a_label_may_cover_a_subtree():
 def test_wrong_labels_are_named(labels, message):
     with pytest.raises(ValueError, match=message):
         jg.per_leaf(COMPRESSORS, labels).init(TREE)
+
+
+@pytest.mark.parametrize("wrap", [lambda c: c, jg.error_feedback], ids=["plain", "feedback"])
+def test_labels_with_one_compressor_share_its_pool(wrap):
+    pooled, tree = jg.top_k(1, pool=10), [np.float32([1, 2]), np.float32([3, 4])]
+    tx = wrap(jg.per_leaf({"x": pooled, "y": pooled}, ["x", "y"]))
+    assert [x.tolist() for x in tx.update(tree, tx.init(tree))[0]] == [[0, 0], [0, 4]]

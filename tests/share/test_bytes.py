@@ -103,6 +103,26 @@ def test_auto_sums_the_decoded_leaf_once_gathering_would_send_more():
     np.testing.assert_allclose(first.state.residual, second.state.residual, atol=1e-5)
 
 
+def test_the_decoded_sum_does_not_overflow_where_the_mean_would_not():
+    grads = np.zeros((4, 66_000), jnp.bfloat16)
+    grads[:, 0] = 2.0**127
+    team = Team(jg.share(jg.error_feedback(jg.cast("bfloat16")), axis_name=AXIS), grads[0], 4)
+    np.testing.assert_array_equal(team(grads), grads)
+    assert not team.state.residual.any()
+
+
+def test_the_decoded_sum_takes_a_codec_that_decodes_to_integers():
+    class Signs(jg.Codec):
+        def encode(self, x, state, leaf):
+            return jnp.sign(x).astype(jnp.int8), state
+
+        def decode(self, payload, leaf):
+            return payload
+
+    grads, tx = heavy_tailed(0, 8, 70_000), jg.share(jg.Compressor.from_codec(Signs()), axis_name=AXIS)
+    np.testing.assert_array_equal(Team(tx, grads[0], 8)(grads)[0], np.sign(grads).mean(axis=0))
+
+
 MIXED = jg.per_leaf({1: None, 2: jg.top_k(2)}, lambda tree: jax.tree.map(lambda x: x.ndim, tree))
 
 

@@ -103,7 +103,7 @@ class BestOf(Codec):
 
     def decode_entries(self, payload: _Payload, leaf: Leaf) -> tuple[Array, Array] | None:
         shape, axis, length = layout = self._layout(leaf)
-        if leaf.size > 2**30:
+        if leaf.size * leaf.slices > 2**30:  # Indices are int32.
             return None
         indices, values = winners.entries(payload.codes, layout.values, axis, length, leaf.dtype, shape)
         return jnp.minimum(indices, leaf.size).ravel(), (values * payload.scale).ravel()
