@@ -1,6 +1,7 @@
 """Step 4, receiving: the payloads are decoded and summed, and what was sent leaves the residual."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -83,15 +84,6 @@ def _arrive(held: Held, message: Any, factor: Any) -> _Arrived:
     return _summed(held, message, factor)
 
 
-def _background(held: Held, finite: Array) -> Any:
-    """What the payloads are added to: zeros, or NaN if any sender's unit was not finite."""
-
-    def one(_: Leaf, total: Array, finite: Array) -> Array:
-        return lax.broadcast(jnp.where(finite, 0, jnp.nan).astype(total.dtype), total.shape)
-
-    return held.each(one, held.taken.total, finite)
-
-
 def _entries(held: Held, payloads: Any, leaf: Leaf) -> Array:
     """In payloads stacked by unit and sender."""
     return jnp.sum(
@@ -118,38 +110,34 @@ def _summed(held: Held, message: Any, factor: Any) -> _Arrived:
         return sums.add(base, calls.decode(codec, payload, dataclasses.replace(leaf, _worker=0)), factor)
 
     entries = _entries(held, jax.tree.map(lambda x: x[None], payloads), held.leaf)
-    return _Arrived(held.each(add, _background(held, finite), payloads), finite, entries, held)
+    return _Arrived(held.fill(add, finite, payloads), finite, entries, held)
 
 
 def _gathered(held: Held, packed: wire.Packed, factor: Any) -> _Arrived:
     """Every worker decodes all the payloads, and adds them in the workers' order."""
     codec, workers = held.group.codec, len(packed.data)
 
-    def add(outputs: Any, packed: wire.Packed, first: Any) -> tuple[Any, Array]:
-        def one(leaf: Leaf, base: Array, payloads: Any) -> Array:
-            def decode(sender: Any, payload: Any) -> sums.Decoded:
-                return calls.decode(codec, payload, dataclasses.replace(leaf, _worker=first + sender))
+    def add(first: Any, leaf: Leaf, base: Array, payloads: Any) -> Array:
+        def decode(sender: Any, payload: Any) -> sums.Decoded:
+            return calls.decode(codec, payload, dataclasses.replace(leaf, _worker=first + sender))
 
-            return sums.add_all(base, decode, payloads, factor)
+        return sums.add_all(base, decode, payloads, factor)
 
-        payloads, _ = unpacked(held, packed, held.leaf)
-        return held.each(one, outputs, payloads), _entries(held, payloads, held.leaf)
+    if workers <= _UNPACKED_AT_ONCE:
+        payloads, finite = unpacked(held, packed, held.leaf)
+        outputs = held.fill(functools.partial(add, 0), finite, payloads)
+        return _Arrived(outputs, finite, _entries(held, payloads, held.leaf) / workers, held)
+
+    def add_next(arrays: list[Array], row: Any) -> tuple[list[Array], Array]:
+        payloads, _ = unpacked(held, row[1], held.leaf)
+        added = held.each(functools.partial(add, row[0]), batches.like(start, arrays), payloads)
+        return batches.arrays(added), _entries(held, payloads, held.leaf)
 
     finite = jnp.all(jax.vmap(wire.unpack)(packed)[1] != 0, axis=0)
-    outputs = _background(held, finite)
-    if workers <= _UNPACKED_AT_ONCE:
-        outputs, entries = add(outputs, packed, 0)
-    else:
-
-        def add_next(arrays: list[Array], row: Any) -> tuple[list[Array], Array]:
-            added, entries = add(batches.like(outputs, arrays), *row)
-            return batches.arrays(added), entries
-
-        rows = jax.tree.map(lambda x: x[:, None], packed), jnp.arange(workers, dtype=jnp.int32)
-        start = vary_like(batches.arrays(outputs), (packed, factor, held.leaf._step))
-        arrays, entries = lax.scan(add_next, start, rows)
-        outputs = batches.like(outputs, arrays)
-    return _Arrived(outputs, finite, jnp.sum(entries) / workers, held)
+    start = held.fill(lambda _, base: vary_like(base, (packed, factor, held.leaf._step)), finite)
+    rows = jnp.arange(workers, dtype=jnp.int32), jax.tree.map(lambda x: x[:, None], packed)
+    arrays, entries = lax.scan(add_next, batches.arrays(start), rows)
+    return _Arrived(batches.like(start, arrays), finite, jnp.sum(entries) / workers, held)
 
 
 def _sliced(held: Held, slices: Slices, packed: wire.Packed, factor: Any) -> _Arrived:
@@ -160,7 +148,7 @@ def _sliced(held: Held, slices: Slices, packed: wire.Packed, factor: Any) -> _Ar
         return sums.add(base, slices.decode(held.group.codec, payloads, leaf, summed=True), factor)
 
     joined = held.once(lambda leaf, payloads: slices.side_by_side(payloads, leaf), payloads)
-    outputs = held.each(add, _background(held, finite), joined)
+    outputs = held.fill(add, finite, joined)
     return _Arrived(outputs, finite, _entries(held, payloads, slices.summed(held.leaf)), held)
 
 

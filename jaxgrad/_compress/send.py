@@ -66,6 +66,14 @@ class Held:
         """As `each`, but `fn` is compiled once and its results are stacked."""
         return batches.once(functools.partial(self._call, fn), self._positions(), *rows)
 
+    def fill(self, add: Callable[..., Array], finite: Array, *rows: Any) -> Any:
+        """`add(leaf, base, *rows)` for each unit, where `base` is zeros, or NaN if the unit is not `finite`."""
+
+        def one(base: Array, position: Array, *rows: Any) -> Array:
+            return self._call(add, position, base, *rows)
+
+        return batches.fill(one, self.taken.total, finite, self._positions(), *rows)
+
     def _positions(self) -> Array:
         return jnp.array([unit.positions[0] for unit in self.group.units], jnp.int32)
 

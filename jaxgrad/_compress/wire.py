@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad._compress.codec import Bits
+from jaxgrad._kernels.fences import joined
 from jaxgrad._kernels.magnitudes import pad_to_multiple
 
 
@@ -71,11 +72,9 @@ def pack(tree: Any) -> Packed:
         rows = pad_to_multiple(values, 8 // plane).reshape(8 // plane, -1)
         return functools.reduce(lax.bitwise_or, (row << i * plane for i, row in enumerate(rows)))
 
-    data = [*planes.pop(8), *(folded(plane, jnp.concatenate(x)) for plane, x in planes.items() if x)]
+    data = [*planes.pop(8), *(folded(plane, joined(x)) for plane, x in planes.items() if x)]
     arrays, structure = jax.tree.flatten(tree)
-    return Packed(
-        jnp.concatenate(data), tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure
-    )
+    return Packed(joined(data), tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure)
 
 
 def unpack(packed: Packed) -> Any:

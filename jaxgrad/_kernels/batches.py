@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.fences import LARGE, hidden
+from jaxgrad._kernels.fences import LARGE, after, hidden
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +85,21 @@ def each(fn: Callable[..., Any], *args: Any) -> Any:
         return jax.vmap(fn)(*args)
     one = jax.jit(fn)
     return jax.tree.map(lambda *rows: Apart(rows), *(one(*row) for row in rows(args, len(apart[0].rows))))
+
+
+def fill(fn: Callable[..., Array], like: Any, finite: Array, *args: Any) -> Any:
+    """As `each` of `fn(base, *row)`, where `base` is a new array like that row's: zeros, or NaN if not `finite`."""
+
+    def one(like: Array, finite: Array, *row: Any) -> Array:
+        return fn(lax.broadcast(jnp.where(finite, 0, jnp.nan).astype(like.dtype), like.shape), *row)
+
+    if not isinstance(like, Apart):
+        return each(one, like, finite, *args)
+    # One after another, so that a result can be used and the next can have its buffer.
+    results, one_row, wait = [], jax.jit(one), jax.jit(after)
+    for model, flag, *row in rows((like, finite, *args), len(like.rows)):
+        results.append(one_row(model, wait(flag, results[-1]) if results else flag, *row))
+    return Apart(results)
 
 
 def once(fn: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,7 @@ On CPU a fresh buffer costs several passes over memory, in page faults. `lax.opt
 natural hint, but there JAX 0.10 drops it before it fuses and schedules.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -63,6 +63,17 @@ def stored(tree: T) -> T:
         for i, x in zip(places, _fence.bind(*(leaves[i] for i in places)), strict=True):
             leaves[i] = x
     return structure.unflatten(leaves)
+
+
+def after(flag: Array, earlier: Array) -> Array:
+    """`flag`, but on a CPU not before `earlier` is computed."""
+    return platforms.choose(cpu=lambda: flag & ~_never(earlier), accelerator=lambda: flag, on=earlier)
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """The arrays end to end along their last axis. Fused in, every part would be computed for every entry."""
+    parts = [x for x in parts if x.size] or parts[:1]
+    return jnp.concatenate(_fence.bind(*parts), axis=-1) if len(parts) > 1 else parts[0]
 
 
 def hidden(indices: Iterable[int]) -> list[Any]:

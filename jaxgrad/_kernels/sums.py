@@ -47,6 +47,8 @@ def add(base: Array, decoded: Decoded, factor: Any = 1) -> Array:
             cpu=lambda: add(base, entries, factor), accelerator=lambda: add(base, dense, factor), on=base
         )
     indices, values = decoded.indices.reshape(-1, 1), (factor * decoded.values).ravel().astype(base.dtype)
+    # If the entries' computation were fused in, it could read `base`, which XLA on GPU would then copy.
+    indices, values = lax.optimization_barrier((indices, values))
     return lax.scatter_add(base.ravel(), indices, values, _ENTRIES, mode="drop").reshape(base.shape)
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxgrad._compress.plan import Plan
 from jaxgrad._compress.send import Message
+from jaxgrad._kernels.fences import joined
 from jaxgrad._kernels.varying import vary_like, varying_axes
 from jaxgrad._share import axes
 
@@ -41,7 +42,7 @@ def _psum(arrays: list[Array], axis_name: Hashable) -> list[Array]:
 
 def _carry(collective: str, arrays: list[Array], axis_name: Hashable) -> Any:
     """For all-to-all, the bytes already have a row for each receiver."""
-    buffer = jnp.concatenate(arrays, axis=-1)
+    buffer = joined(arrays)
     rows = (
         axes.all_gather(buffer, axis_name)
         if collective == "all_gather"
