@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.varying import varying_axes
+from jaxgrad._kernels.varying import vary_like, varying_axes
 
 T = TypeVar("T")
 
@@ -67,6 +67,7 @@ def stored(tree: T) -> T:
 
 def after(flag: Array, earlier: Array) -> Array:
     """`flag`, but on a CPU not before `earlier` is computed."""
+    flag = vary_like(flag, earlier)
     return platforms.choose(cpu=lambda: flag & ~_never(earlier), accelerator=lambda: flag, on=earlier)
 
 
