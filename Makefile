@@ -50,10 +50,6 @@ $(VENV)/.base: pyproject.toml
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.# With the JAX that PYTHON already has. It installs nothing.
-check-device:
-	$(PYTHON) -m benchmarks.device $(ARGS)
-
-study: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.study: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -52,9 +52,7 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
     """Rows for two models, each given as its number of leaves and their size."""
     tx = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS)
     update, sharding = _mapped(tx, workers)
-    trees = [
-        [np.resize(inputs.heavy_tailed()[i:], size) for i in range(count)] for count, size in (small, large)
-    ]
+    trees = [[inputs.heavy_tailed()[i : i + size] for i in range(count)] for count, size in (small, large)]
     compile_times, memories = _compile([(tx, params) for params in trees], workers)
 
     def spread(tree: Any) -> Any:

@@ -39,8 +39,9 @@ def _tests(platform: str, seconds: float) -> tuple[str, bool]:
     """pytest's summary, and whether no test failed. Tests that the time does not reach are named as such."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *_TESTS]
     if platform != "tpu" and importlib.util.find_spec("xdist"):
-        command += ["-n", "auto", f"--maxprocesses={_MOST_PROCESSES}"]
-    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+        command += ["-p", "xdist.plugin", "-n", "auto", f"--maxprocesses={_MOST_PROCESSES}"]
+    # The plugins that happen to be installed could warn, and a warning fails these tests.
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             return process.communicate(timeout=seconds)[0], process.returncode == 0

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad._kernels import platforms
-from jaxgrad._kernels.fences import LARGE, after, hidden
+from jaxgrad._kernels.fences import LARGE, after, hidden, stored
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +108,8 @@ def once(fn: Callable[..., Any], *args: Any) -> Any:
     apart = [x.rows for x in leaves if isinstance(x, Apart)]
     count = len(apart[0]) if apart else len(leaves[0])
     if count == 1:
-        return stack([fn(*jax.tree.map(lambda x: x.rows[0] if isinstance(x, Apart) else x[0], args))])
+        # Stored, as a loop would leave it. Otherwise every user of the result would compute it again.
+        return stack([stored(fn(*jax.tree.map(lambda x: x.rows[0] if isinstance(x, Apart) else x[0], args)))])
     if sum(rows[0].size for rows in apart) <= LARGE:
         return jax.vmap(fn)(*stacked(args))
     one = jax.jit(fn)  # It is traced once for both platforms.

@@ -57,7 +57,11 @@ def stored(tree: T) -> T:
     leaves, structure = jax.tree.flatten(tree)
     alike: dict[Hashable, list[int]] = {}
     for i, x in enumerate(leaves):
-        if x.size > LARGE and jnp.issubdtype(x.dtype, jnp.inexact) and not platforms.may_be_sharded(x):
+        if (
+            x.size > LARGE
+            and (jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == np.uint8)
+            and not platforms.may_be_sharded(x)
+        ):
             alike.setdefault(varying_axes(x), []).append(i)
     for places in alike.values():
         for i, x in zip(places, _fence.bind(*(leaves[i] for i in places)), strict=True):
