@@ -87,5 +87,5 @@ def rows() -> list[Row]:
         Row("Compiling for GPT-2's 148 leaves", ours, "`optax.rmsprop`", theirs, as_cost=True),
         Row("Temporary memory of that update", memory, "the parameters", megabytes, as_cost=True, unit="MB"),
         *_growth("entries", (4, 400_000), (4, 4_000_000), workers),
-        *_growth("leaves", (200, 1000), (2000, 1000), workers),
+        *_growth("leaves", (4, 400_000), (40, 400_000), workers),
     ]
