@@ -25,7 +25,7 @@ def health(state: Any) -> dict[str, Array]:
 
         - `residual_norm`: the norm of what error feedback has not sent yet.
         - `update_norm`: the norm of its last input. For a large leaf under `best_of`, an accelerator
-          estimates it from an even grid of some 16,000 entries.
+            estimates it from an even grid of some 16,000 entries.
         - `residual_ratio`: the first over the second, or 0 if the last input was zero.
         - `density`: the share of the entries that the last sparse payloads carried. `best_of` counts every
             group of a leaf that is not all zero.
