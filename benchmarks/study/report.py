@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.report import markdown
 from benchmarks.study.results import Results
 from benchmarks.study.settings import BASELINES, SETTINGS
 
@@ -65,11 +66,6 @@ def _spread(values: np.ndarray, digits: int) -> str:
     )
 
 
-def _table(*lines: list[str]) -> str:
-    header, *body = lines
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *body))
-
-
 def setting_table(results: Results, setting: str) -> str:
     """Every recipe of one setting, in Markdown."""
     rows = rows_of(results, setting)
@@ -87,7 +83,7 @@ def setting_table(results: Results, setting: str) -> str:
                 f"{len(row.grid)}, {row.grid[0]:g} to {row.grid[-1]:g}",
             ]
         )
-    return _table(*lines)
+    return markdown(lines[0], lines[1:])
 
 
 def summary_table(results: Results) -> str:
@@ -105,7 +101,7 @@ def summary_table(results: Results) -> str:
     lines = (
         [f"`{name}`", *(cell(rows, name) for rows in columns.values())] for name in SETTINGS["text"].starts
     )
-    return _table(["Recipe", *(setting.title for setting in SETTINGS.values())], *lines)
+    return markdown(["Recipe", *(setting.title for setting in SETTINGS.values())], list(lines))
 
 
 def target_table(results: Results) -> str:
@@ -124,7 +120,7 @@ def target_table(results: Results) -> str:
         for target, measured, met in checks:
             verdict = "yes" if met and saving >= fewer else "**no**"
             lines.append([*start, f"{fewer:,}×, {target}", f"{saving:,.0f}×, {measured}", verdict])
-    return _table(*lines, *_clock_lines(results))
+    return markdown(lines[0], [*lines[1:], *_clock_lines(results)])
 
 
 def _clock_lines(results: Results) -> list[list[str]]:

@@ -1,4 +1,4 @@
-"""Small unsigned integers packed into 32-bit words, and the positions of the set bits in such words."""
+"""Booleans packed into 32-bit words, and the positions of the set bits in such words."""
 
 import functools
 from collections.abc import Callable
@@ -16,29 +16,21 @@ WORD = 32
 _SPARSE = 3  # Words for each set bit, above which it pays to skip the empty ones.
 
 
-def word_count(count: int, width: int = 1) -> int:
-    """The words that `count` values of `width` bits fill."""
-    return -(-count * width // WORD)
+def word_count(count: int) -> int:
+    """The words that `count` bits fill."""
+    return -(-count // WORD)
 
 
-def _shifts(width: int) -> Array:
-    return jnp.arange(WORD // width, dtype=jnp.uint32) * np.uint32(width)
-
-
-def pack(values: Array, width: int = 1) -> Array:
-    """Packs a vector of values below `2**width`, the first in the lowest bits. `width` must divide 32."""
-    per_word = WORD // width
-    rows = pad_to_multiple(values, per_word).reshape(-1, per_word)
-    if values.dtype == bool:
-        fields = jnp.where(rows, np.uint32(1) << _shifts(width), np.uint32(0))
-    else:
-        fields = rows.astype(jnp.uint32) << _shifts(width)
+def pack(mask: Array) -> Array:
+    """Packs a vector of booleans, the first in the lowest bit."""
+    rows = pad_to_multiple(mask, WORD).reshape(-1, WORD)
+    fields = jnp.where(rows, np.uint32(1) << jnp.arange(WORD, dtype=jnp.uint32), np.uint32(0))
     return jnp.bitwise_or.reduce(fields, axis=1)
 
 
-def unpack(words: Array, count: int, width: int = 1) -> Array:
-    """The first `count` values that `pack` put into `words`, as uint32."""
-    fields = (words[:, None] >> _shifts(width)) & np.uint32(2**width - 1)
+def unpack(words: Array, count: int) -> Array:
+    """The first `count` bits that `pack` put into `words`, as uint32."""
+    fields = (words[:, None] >> jnp.arange(WORD, dtype=jnp.uint32)) & np.uint32(1)
     return fields.reshape(-1)[:count]
 
 

@@ -22,9 +22,8 @@ class Sparse(NamedTuple):
 
     indices: Array
     values: Array
-    dense: Array | None = (
-        None  # The same as a whole array, if that is elementwise work. An accelerator takes it.
-    )
+    # The same as a whole array, if that is elementwise work. An accelerator takes it.
+    dense: Array | None = None
 
 
 Decoded = Array | Sparse
