@@ -3,22 +3,15 @@
 import math
 import re
 import sysconfig
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxgrad._measure import hlo
+from jaxgrad._measure.groups import POINT_TO_POINT, SENT, Axes, Groups, MeshShape, axes_of, read_groups
 
-# What the busiest worker of a group of n sends, as a multiple of its operands, by the ring algorithm.
-_SENT: dict[str, Callable[[int], float]] = {
-    "all-reduce": lambda n: 2 * (n - 1) / n,
-    "all-gather": lambda n: n - 1,
-    "reduce-scatter": lambda n: (n - 1) / n,
-    "all-to-all": lambda n: (n - 1) / n,
-    "collective-broadcast": lambda n: min(n - 1, 1),
-}
-_POINT_TO_POINT = ("collective-permute", "send")
 _OTHER_COMMUNICATION = re.compile(
     r'\b(replica_groups|source_target_pairs)=|has_communication\\?": ?true'
     r'|custom_call_target="[^"]*(?i:nccl|nvshmem|mpi_|collective|all_?(reduce|gather|to_?all))'
@@ -38,14 +31,15 @@ class Collective:
     Attributes:
         kind: XLA's name for it, such as `"all-reduce"`.
         dtype: The dtype on the wire. A tuple of mixed arrays gives several, joined by `+`.
-        entries: The entries that one worker puts in.
-        group_size: The workers in its largest group, or `None` if that could not be read.
-        bytes_per_run: What one worker sends each time it runs. NaN if that could not be read.
+        entries: The entries that one device puts in.
+        group_size: The devices in its largest group, or `None` if that could not be read.
+        bytes_per_run: What one device sends each time it runs. NaN if that could not be read.
         runs_per_step: How often it is counted in a step: 8 in a scan of 8, 0.25 in a window of 4.
         conditions: What decides whether it runs, outermost first. Empty if it always does.
         source: `file:line` of the code that made it, in the user's own code where possible.
         op_name: JAX's name for it, with the transformations and named scopes around it.
         note: Says if autodiff inserted it or the compiler widened it.
+        axes: The mesh axes that its groups span, or `None` if the groups or the mesh could not be read.
     """
 
     kind: str
@@ -58,21 +52,32 @@ class Collective:
     source: str
     op_name: str
     note: str
+    axes: Axes | None = None
+    _groups: Groups | None = field(default=None, repr=False)
 
     @property
     def bytes_per_worker(self) -> float:
-        """What it adds to the bytes that one worker sends per step."""
+        """What it adds to the bytes that one device sends per step."""
         return self.bytes_per_run * self.runs_per_step
 
 
-def find_collectives(program: hlo.Program) -> list[Collective]:
+class _Choice(NamedTuple):
+    """A `cond` whose branch is not known. Which is the costliest depends on the link that is asked about."""
+
+    branches: tuple[tuple["Part", ...], ...]
+
+
+Part = Collective | _Choice
+
+
+def find_parts(program: hlo.Program, mesh: MeshShape | None) -> list[Part]:
     """Every collective that the entry computation can reach, in program order."""
 
-    def walk(name: str) -> list[Collective]:
+    def walk(name: str) -> list[Part]:
         computation = program.computations[name]
         return [found for each in computation.values() for found in visit(each, computation)]
 
-    def visit(instruction: hlo.Instruction, computation: hlo.Computation) -> list[Collective]:
+    def visit(instruction: hlo.Instruction, computation: hlo.Computation) -> list[Part]:
         opcode = instruction.opcode
         if opcode.endswith(("-done", "-update")) or opcode == "recv":
             return []  # The start of an asynchronous pair, or the send, has been counted.
@@ -82,30 +87,53 @@ def find_collectives(program: hlo.Program) -> list[Collective]:
             branches = instruction.callees("branch_computations", "false_computation", "true_computation")
             return _in_branches(instruction, [walk(branch) for branch in branches])
         if _communicates(instruction):
-            return [_read(program, instruction, computation)]
+            return [_read(program, instruction, computation, mesh)]
         callees = instruction.callees("calls", "to_apply", "called_computations")
         return [found for callee in callees for found in walk(callee)]
 
     return walk(program.entry)
 
 
+def counted(
+    parts: Sequence[Part], cost: Callable[[list[Collective]], float] | None = None
+) -> list[Collective]:
+    """The collectives, when each `cond` takes its costliest branch. The others' run 0 times."""
+    cost = cost or total_bytes
+    found = []
+    for part in parts:
+        if isinstance(part, Collective):
+            found.append(part)
+            continue
+        branches = [counted(branch, cost) for branch in part.branches]
+        costliest = max(branches, key=cost)
+        for branch in branches:
+            found += branch if branch is costliest else [replace(each, runs_per_step=0.0) for each in branch]
+    return found
+
+
+def total_bytes(collectives: Sequence[Collective]) -> float:
+    """What one device sends per step in all of them."""
+    return math.fsum(each.bytes_per_worker for each in collectives)
+
+
 def _communicates(instruction: hlo.Instruction) -> bool:
-    kind = instruction.opcode.removesuffix("-start")
-    if kind in _SENT or kind in _POINT_TO_POINT:
+    if instruction.kind in SENT or instruction.kind in POINT_TO_POINT:
         return "is_host_transfer=true" not in instruction.rest
     return _OTHER_COMMUNICATION.search(instruction.rest) is not None
 
 
-def _read(program: hlo.Program, instruction: hlo.Instruction, computation: hlo.Computation) -> Collective:
-    kind = instruction.opcode.removesuffix("-start")
+def _read(
+    program: hlo.Program, instruction: hlo.Instruction, computation: hlo.Computation, mesh: MeshShape | None
+) -> Collective:
+    kind = instruction.kind
     buffers = hlo.operands(instruction, computation)
-    if kind in _POINT_TO_POINT:
-        pairs = re.findall(r"\{(\d+),(\d+)\}", instruction.find(r'target_pairs="?(\{.*?\}\})') or "")
+    groups = None if kind == "custom-call" else read_groups(program, instruction)
+    if kind in POINT_TO_POINT:
         group_size = 2
-        multiple = 0 if pairs and all(source == target for source, target in pairs) else 1
+        multiple = 0 if groups and all(len(set(pair)) == 1 for pair in groups) else 1
     else:
-        group_size = None if kind == "custom-call" else program.group_size(instruction)
-        multiple = _SENT[kind](group_size) if kind in _SENT and group_size else math.nan
+        group_size = max(map(len, groups)) if groups else None
+        multiple = SENT[kind](group_size) if kind in SENT and group_size else math.nan
     notes = {
         "inserted by autodiff": "transpose(" in instruction.op_name,
         "widened by the compiler": any("_promoted" in name for name in instruction.callees("to_apply")),
@@ -121,6 +149,8 @@ def _read(program: hlo.Program, instruction: hlo.Instruction, computation: hlo.C
         source=_source(program, instruction),
         op_name=instruction.op_name,
         note=", ".join(note for note, applies in notes.items() if applies),
+        axes=axes_of(groups, mesh) if groups and mesh else None,
+        _groups=groups,
     )
 
 
@@ -132,22 +162,23 @@ def _source(program: hlo.Program, instruction: hlo.Instruction) -> str:
     return next((f"{frame.file}:{frame.line}" for frame in own or frames), "")
 
 
-def _in_loop(loop: hlo.Instruction, condition: list[Collective], body: list[Collective]) -> list[Collective]:
+def _in_loop(loop: hlo.Instruction, condition: list[Part], body: list[Part]) -> list[Part]:
     trips = loop.find(r'known_trip_count\\?": ?\{\\?"n\\?": ?\\?"?(\d+)')
     if trips is None:
         return _repeat(condition + body, 1, IN_UNKNOWN_LOOP)
     return _repeat(condition, int(trips) + 1) + _repeat(body, int(trips))
 
 
-def _in_branches(cond: hlo.Instruction, branches: list[list[Collective]]) -> list[Collective]:
-    """Counts the costliest branch at every step, or once a window if the cond is one of jaxgrad's."""
-    costliest = max(branches, key=lambda branch: sum(each.bytes_per_worker for each in branch))
-    every = max((_window(cond, each) for each in costliest), default=1)
-    share, condition = (1 / every, f"in a window of {every}" if every > 1 else IN_COND)
+def _in_branches(cond: hlo.Instruction, branches: list[list[Part]]) -> list[Part]:
+    """A branch that ends one of jaxgrad's windows runs once in it, and the others at the remaining steps."""
+    windows = [max((_window(cond, each) for each in counted(branch)), default=1) for branch in branches]
+    if max(windows) == 1:
+        return _repeat([_Choice(tuple(map(tuple, branches)))], 1, IN_COND)
+    remaining = 1 - sum(1 / every for every in windows if every > 1)
     return [
         found
-        for branch in branches
-        for found in _repeat(branch, share if branch is costliest else 1 - share, condition)
+        for branch, every in zip(branches, windows, strict=True)
+        for found in _repeat(branch, 1 / every if every > 1 else remaining, f"in a window of {max(windows)}")
     ]
 
 
@@ -159,8 +190,10 @@ def _window(cond: hlo.Instruction, collective: Collective) -> int:
     return int(window[1]) if window else 1
 
 
-def _repeat(collectives: list[Collective], times: float, *conditions: str) -> list[Collective]:
+def _repeat(parts: Sequence[Part], times: float, *conditions: str) -> list[Part]:
     return [
-        replace(each, runs_per_step=each.runs_per_step * times, conditions=conditions + each.conditions)
-        for each in collectives
+        replace(part, runs_per_step=part.runs_per_step * times, conditions=conditions + part.conditions)
+        if isinstance(part, Collective)
+        else _Choice(tuple(tuple(_repeat(branch, times, *conditions)) for branch in part.branches))
+        for part in parts
     ]

@@ -1,4 +1,4 @@
-"""Reads the text of a compiled XLA program: its instructions, their shapes, groups and source lines."""
+"""Reads the text of a compiled XLA program: its instructions, their shapes and source lines."""
 
 import math
 import re
@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{")
 # A layout such as {1,0:T(8,128)} has brackets of its own, but never a space before them.
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.+?) ([a-z][a-z\-]*)\((.*)")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.+?) ([a-z][a-z\d\-]*)\((.*)")
+# It holds the user's own words, which must never be taken for attributes.
+_METADATA = re.compile(r', metadata=\{(?:[^"{}]|"(?:[^"\\]|\\.)*")*\}')
+# Other lines neither send nor lead to a line that does.
+_MATTERS = re.compile(
+    r"\b(replica_groups|source_target_pairs|channel_id|calls|to_apply|body|\w+_computations?)="
+)
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\](\{[^}]*\})?")
 _NAME = re.compile(r"%([\w.\-]+)")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
@@ -31,11 +37,17 @@ class Frame(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One line of a computation. `rest` is all that follows the opcode's opening bracket."""
+    """One line of a computation. `rest` is what follows the opcode's opening bracket, less the metadata."""
 
     opcode: str
     shape: str
     rest: str
+    metadata: str
+
+    @property
+    def kind(self) -> str:
+        """The opcode, whether or not it runs asynchronously."""
+        return self.opcode.removesuffix("-start")
 
     def find(self, pattern: str) -> str | None:
         """The first group of the first match among the operands and attributes."""
@@ -45,7 +57,8 @@ class Instruction(NamedTuple):
     @property
     def op_name(self) -> str:
         """JAX's name stack for this instruction."""
-        return self.find(r'op_name="([^"]*)"') or ""
+        match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.metadata)
+        return match[1] if match else ""
 
     def callees(self, *attributes: str) -> list[str]:
         """The computations that these attributes name, in the order of the attributes."""
@@ -66,27 +79,15 @@ class Program:
     replicas: int
     tables: dict[str, dict[int, str]]
 
-    def group_size(self, instruction: Instruction) -> int | None:
-        """How many devices take part in the largest group, or None for a notation that is not known."""
-        has_channel = "channel_id=" in instruction.rest
-        has_global_ids = "use_global_device_ids=true" in instruction.rest
-        written = instruction.find(r"replica_groups=(.*)") or "{}"
-        if has_global_ids:
-            everyone, span = self.partitions * self.replicas, 1
-        elif not has_channel:
-            everyone, span = self.replicas, 1
-        elif instruction.opcode.startswith(("all-reduce", "all-gather", "reduce-scatter")):
-            # These groups list replicas, and each replica brings all of its partitions.
-            everyone, span = self.replicas, self.partitions
-        else:
-            everyone, span = self.partitions, 1
-        size = everyone if written.startswith("{}") else _largest_group(written)
-        return None if size is None else size * span
+    @property
+    def devices(self) -> int:
+        """How many devices run it."""
+        return self.partitions * self.replicas
 
     def stack(self, instruction: Instruction) -> Iterator[Frame]:
         """The Python frames that made an instruction, innermost first."""
         frames = self.tables["StackFrames"]
-        frame = int(instruction.find(r"stack_frame_id=(\d+)") or 0)
+        frame = _field(instruction.metadata, "stack_frame_id")
         while frame in frames:
             location = self.tables["FileLocations"][_field(frames[frame], "file_location_id")]
             file = self.tables["FileNames"][_field(location, "file_name_id")]
@@ -96,7 +97,7 @@ class Program:
 
 
 def parse(text: str) -> Program:
-    """Parses `Compiled.as_text()`. Raises `ValueError` rather than skip a line that it cannot read."""
+    """Parses `Compiled.as_text()`. Raises `ValueError` rather than skip a collective, call or loop."""
     header, _, body = text.partition("\n")
     computations: dict[str, Computation] = {}
     tables: dict[str, dict[int, str]] = {name: {} for name in _TABLES}
@@ -113,8 +114,9 @@ def parse(text: str) -> Program:
             computation = computations[match[2]] = {}
             entry = match[2] if match[1] else entry
         elif computation is not None and (match := _INSTRUCTION.match(line)):
-            computation[match[1]] = Instruction(opcode=match[3], shape=match[2], rest=match[4])
-        elif re.match(r"\s+(ROOT )?%[\w.\-]+ = ", line):
+            metadata = "".join(_METADATA.findall(match[4]))
+            computation[match[1]] = Instruction(match[3], match[2], match[4].replace(metadata, ""), metadata)
+        elif _MATTERS.search(line):
             raise ValueError(f"cannot read this line of the compiled program: {line.strip()[:200]}")
     if not header.startswith("HloModule") or entry is None:
         raise ValueError("cannot read the compiled program: this backend does not give it as HLO text")
@@ -125,7 +127,9 @@ def parse(text: str) -> Program:
 def operands(instruction: Instruction, computation: Computation) -> list[Buffer]:
     """The arrays that an instruction reads, with tuples flattened."""
     listed = re.split(r"\)(?:, \w+=|$)", instruction.rest, maxsplit=1)[0]
-    shapes = (computation[name].shape for name in _NAME.findall(listed))
+    shapes = (
+        computation[name].shape if name in computation else "unknown[]" for name in _NAME.findall(listed)
+    )
     return [_buffer(*array) for shape in shapes for array in _ARRAY.findall(shape) if array[0] != "token"]
 
 
@@ -143,20 +147,6 @@ def _buffer(dtype: str, dimensions: str, layout: str) -> Buffer:
     bits = int(packed[1]) if packed else max(8, int(kind[2]))
     name = _DTYPE_WORDS[kind[1]] + kind[2] + (f"_{kind[3]}" if kind[3] else "")
     return Buffer(name, entries, -(-entries * bits // 8))
-
-
-def _largest_group(written: str) -> int | None:
-    if listed := re.match(r"\{(\{[\d,{} ]*\})\}", written):
-        return max(group.count(",") + 1 for group in re.findall(r"\{([^}]*)\}", listed[1]))
-    if iota := re.match(r"\[\d+,(\d+)\]<=", written):
-        return int(iota[1])
-    if mesh := re.match(r"mesh\[([^\]]*)\][^{]*\{([^}]*)\}", written):
-        sizes = dict(re.findall(r"'([^']*)'=(\d+)", mesh[1]))
-        # 'x' is a whole axis, and 'x':(2)4 is a part of it, of size 4.
-        axes = re.findall(r"'([^']*)'(?::\(\d+\)(\d+))?", mesh[2])
-        if axes and all(name in sizes for name, _ in axes):
-            return math.prod(int(part or sizes[name]) for name, part in axes)
-    return None
 
 
 def _field(text: str, name: str, default: int = 0) -> int:

@@ -110,4 +110,4 @@ def test_text_that_is_not_hlo_is_refused():
     with pytest.raises(ValueError, match="HLO text"):
         read_traffic("")
     with pytest.raises(ValueError, match="cannot read this line"):
-        program("%r = something else")
+        program("%r = something else, calls=%inner")
