@@ -4,11 +4,11 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from jaxgrad._cli.errors import UsageError
 
+VERSION = "0.1.0"  # The build reads it from here, so a checkout that is not installed knows it too.
 _COMMANDS = {
     "compare": "train one model with and without compression, and compare loss and bytes",
     "launch": "start a script as several processes, with torchrun's flags",
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
     top = _Parser(prog="jaxgrad", description="Gradient compression and sharing for JAX.")
-    top.add_argument("--version", action="version", version=f"jaxgrad {version('jaxgrad')}")
+    top.add_argument("--version", action="version", version=f"jaxgrad {VERSION}")
     commands = top.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
