@@ -62,15 +62,18 @@ def codec_times(recipes: list[Recipe], leaves: Leaves, workers: int) -> dict[str
 
 def _lower(update: _Update, sample: Leaves) -> jax.stages.Lowered:
     # Nothing is mapped over, so the work is one worker's, and the others' payloads are copies of its own.
-    @functools.partial(jax.vmap, in_axes=None, out_axes=None, axis_name=AXIS, axis_size=update.workers)
+    @functools.partial(jax.vmap, in_axes=None, axis_name=AXIS, axis_size=update.workers)
     def step(carry: Any, grads: Any) -> Any:
         params, state = update.unstack(carry)
         updates, state = update.tx.update(grads, state, params)
         # Returned, so that the gradients can be donated: a real step works in their buffers too.
         return update.stack((optax.apply_updates(params, updates), state)), cast_like(updates, grads)
 
+    def first_worker(carry: Any, grads: Any) -> Any:
+        return jax.tree.map(lambda x: x[0], step(carry, grads))
+
     start = jax.eval_shape(lambda: _start(update, sample))
-    return jax.jit(step, donate_argnums=(0, 1)).lower(start, sample)
+    return jax.jit(first_worker, donate_argnums=(0, 1)).lower(start, sample)
 
 
 def _start(update: _Update, sample: Leaves) -> Any:

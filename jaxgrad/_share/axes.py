@@ -42,6 +42,13 @@ def all_gather(x: Array, axis_name: Hashable) -> Array:
     return lax.all_gather(x, axis_name, to="invarying" if tracked else "varying")
 
 
+def all_to_all(rows: Array, axis_name: Hashable) -> Array:
+    """This worker's row of every worker's `rows`."""
+    # Under `vmap`, JAX gets the shape wrong unless the rows depend on the worker. The compiler drops this select.
+    own = jnp.where(True, rows, lax.axis_index(axis_name).astype(rows.dtype))
+    return lax.all_to_all(own, axis_name, 0, 0)
+
+
 def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict[str, Any]) -> None:
     """Raises if `shard_map` shows that every worker holds the same updates."""
     weight = extra.get("weight")

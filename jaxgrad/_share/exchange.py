@@ -46,6 +46,6 @@ def _carry(collective: str, arrays: list[Array], axis_name: Hashable) -> Any:
     rows = (
         axes.all_gather(buffer, axis_name)
         if collective == "all_gather"
-        else lax.all_to_all(buffer, axis_name, 0, 0)
+        else axes.all_to_all(buffer, axis_name)
     )
     return lax.split(rows, [x.shape[-1] for x in arrays], axis=1)

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxgrad
+from jaxgrad._measure.named import PLANNED, RECIPES
 from jaxgrad._measure.shapes import entries, model_leaves, sample_leaves
 
 LINK = {"workers": 4, "bandwidth": "1Gbit", "compute_time": "100ms"}
@@ -39,6 +41,27 @@ def test_latency_wants_a_window_and_the_verdict_offers_a_recipe_without_one():
     plan = jaxgrad.plan("100k", **LINK, latency="100min", recipes=["low_rank", "diloco"])
     assert plan.best.name == "diloco"
     assert "at every step: dense" in str(plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 8])
+def test_every_named_recipe_can_be_planned(workers):
+    # The default recipes are planned by the command's test.
+    names = [name for name in RECIPES if name not in PLANNED] if workers == 8 else ["muloco"]
+    plan = jaxgrad.plan([jnp.zeros((96, 96))], **LINK | {"workers": workers}, recipes=names)
+    assert [option.name for option in plan.options] == ["dense", *names]
+    assert all(option.step_time > 0.1 for option in plan.options)
+
+
+def test_all_to_all_under_vmap_takes_a_gradient_that_is_not_mapped():
+    tx = jaxgrad.share(jaxgrad.quantize(4), axis_name="a", method="all_to_all")
+    grads = jnp.sin(jnp.arange(1024.0))
+
+    def update(grads, in_axes):
+        step = jax.vmap(lambda g: tx.update(g, tx.init(g))[0], in_axes, axis_name="a", axis_size=2)
+        return jax.jit(step)(grads)
+
+    np.testing.assert_array_equal(update(grads, None), update(jnp.tile(grads, (2, 1)), 0))
 
 
 @pytest.mark.parametrize("count", [1, 2, 1000, 124_000_001, 70 * 10**9, 10**14])
