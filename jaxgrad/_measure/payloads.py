@@ -60,7 +60,7 @@ def payloads(tx: optax.GradientTransformation, params: Any) -> Payloads:
         `(path, entries, payload_bytes, ratio)`.
 
     Raises:
-        ValueError: If `tx.init` is wrapped in `jax.jit`, which hides the compressor, or if `tx` holds none.
+        ValueError: If `tx` holds no compressor, or its `init` hides one by copying its state, as `jax.vmap` does.
 
     Example:
         >>> report = jaxgrad.payloads(jaxgrad.quantize(8), {"w": jnp.zeros((512, 512))})
@@ -85,10 +85,12 @@ def plans(tx: optax.GradientTransformation, params: Any, read: Callable[[Origin]
 
     def init(params: Any) -> None:
         # Read while `init` is traced, because a codec may hold traced numbers.
-        for state in nodes(tx.init(params), CompressorState):
+        with jax.disable_jit():  # `jit` would return a copy of the state, which does not know its plan.
+            whole = tx.init(params)
+        for state in nodes(whole, CompressorState):
             if state._origin is None:
                 raise ValueError(
-                    "tx copies a compressor's state in its init, as jax.jit does, which hides the compressor. "
+                    "tx copies a compressor's state in its init, as jax.vmap does, which hides the compressor. "
                     "Pass the transformation without that wrapper, or use jaxgrad.traffic."
                 )
             found.append(read(state._origin))

@@ -1,8 +1,9 @@
 """Reads quantities as people type them, and refuses those that could mean two things."""
 
-import math
 import numbers
 import re
+
+from jaxgrad._checks import static_integer
 
 _QUANTITY = re.compile(r"\s*([+-]?(?:\d[\d,_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(.*?)\s*")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
@@ -29,10 +30,8 @@ def parse_count(value: float | str, name: str) -> int:
     number, unit = _split(value, name, "124M or 7B")
     if unit.lower() not in _COUNTS:
         raise ValueError(f"{name}: {value!r} is not a count; write it like 124M or 7B")
-    count = number * _COUNTS[unit.lower()]
-    if count < 1 or not math.isclose(count, round(count), rel_tol=1e-12):
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return round(count)
+    # 4.1 times a million is whole only after rounding.
+    return static_integer(name, float(f"{number * _COUNTS[unit.lower()]:.15g}"), 1)
 
 
 def parse_seconds(value: float | str, name: str) -> float:

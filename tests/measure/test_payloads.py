@@ -35,9 +35,16 @@ def test_traced_hyperparameters_do_not_hide_a_compressor():
     assert jaxgrad.payloads(tx, jnp.zeros(256)).total.payload_bytes == 260
 
 
-def test_a_jitted_init_is_an_error_and_not_a_missing_row():
+def test_a_jitted_init_hides_nothing_even_once_compiled():
     inner = jaxgrad.quantize(8)
-    hidden = optax.GradientTransformation(jax.jit(inner.init), inner.update)
+    jitted = optax.GradientTransformation(jax.jit(inner.init), inner.update)
+    jitted.init(jnp.zeros(256))
+    assert [jaxgrad.payloads(jitted, jnp.zeros(256)).total.payload_bytes for _ in range(2)] == [260, 260]
+
+
+def test_a_copied_state_is_an_error_and_not_a_missing_row():
+    inner = jaxgrad.quantize(8)
+    hidden = optax.GradientTransformation(lambda p: jax.tree.map(jnp.copy, inner.init(p)), inner.update)
     with pytest.raises(ValueError, match="hides the compressor"):
         jaxgrad.payloads(optax.chain(inner, hidden), PARAMS)
 

@@ -24,6 +24,7 @@ def test_ways_to_write_a_gigabit(text):
         (parse_count, "124M", 124_000_000),
         (parse_count, "1.3b", 1_300_000_000),
         (parse_count, "70 billion", 70 * 10**9),
+        (parse_count, "4.1M", 4_100_000),
         (parse_count, "1,024", 1024),
         (parse_count, "1_000", 1000),
         (parse_count, 7e9, 7 * 10**9),
