@@ -14,10 +14,11 @@ from jaxgrad._measure.groups import POINT_TO_POINT, SENT, Axes, Groups, MeshShap
 
 _OTHER_COMMUNICATION = re.compile(
     r'\b(replica_groups|source_target_pairs)=|has_communication\\?": ?true'
-    r'|custom_call_target="[^"]*(?i:nccl|nvshmem|mpi_|collective|all_?(reduce|gather|to_?all))'
+    r'|custom_call_target="(?!AsyncCollective)[^"]*(?i:nccl|nvshmem|mpi_|collective|all_?(reduce|gather|to_?all))'
 )
 _BRANCH = re.compile(r"/branch_\d+_fun")
 _WINDOW = re.compile(r"jaxgrad_every_(\d+)")
+_USE_CPUS = "Compile the step for a mesh of the same shape on virtual CPU devices (jax_num_cpu_devices)."
 LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("purelib", "stdlib")))
 
 IN_COND = "under a cond"
@@ -75,10 +76,22 @@ def find_parts(program: hlo.Program, mesh: MeshShape | None) -> list[Part]:
 
     def walk(name: str) -> list[Part]:
         computation = program.computations[name]
-        return [found for each in computation.values() for found in visit(each, computation)]
+        # A TPU spreads a collective over several fusions, and each holds a copy. The one that starts it counts.
+        targets = {each.target for each in computation.values()}
+        starts = "AsyncCollectiveStart" in targets
+        if not starts and ("AsyncCollectiveDone" in targets or name.startswith("async_collective_fusion")):
+            return []
+        parts = [found for each in computation.values() for found in visit(each, computation)]
+        if starts and not parts:
+            raise ValueError(f"cannot tell what the AsyncCollectiveStart in %{name} sends. {_USE_CPUS}")
+        return parts
 
     def visit(instruction: hlo.Instruction, computation: hlo.Computation) -> list[Part]:
         opcode = instruction.opcode
+        if opcode in ("send", "recv") and "megascale" in instruction.rest:
+            raise ValueError(
+                f"cannot count what goes between TPU slices, by megascale's {opcode}. {_USE_CPUS}"
+            )
         if opcode.endswith(("-done", "-update")) or opcode == "recv":
             return []  # The start of an asynchronous pair, or the send, has been counted.
         if opcode == "while":
@@ -139,7 +152,7 @@ def _read(
         "widened by the compiler": any("_promoted" in name for name in instruction.callees("to_apply")),
     }
     return Collective(
-        kind=instruction.find(r'custom_call_target="([^"]*)"') or kind,
+        kind=instruction.target or kind,
         dtype="+".join(dict.fromkeys(buffer.dtype for buffer in buffers)),
         entries=sum(buffer.entries for buffer in buffers),
         group_size=group_size,

@@ -60,6 +60,11 @@ class Instruction(NamedTuple):
         match = re.search(r'op_name="((?:[^"\\]|\\.)*)"', self.metadata)
         return match[1] if match else ""
 
+    @property
+    def target(self) -> str | None:
+        """What a custom call calls."""
+        return self.find(r'custom_call_target="([^"]*)"') if self.kind == "custom-call" else None
+
     def callees(self, *attributes: str) -> list[str]:
         """The computations that these attributes name, in the order of the attributes."""
         values = (self.find(rf"\b{name}=(\{{[^}}]*\}}|%[\w.\-]+)") for name in attributes)

@@ -179,6 +179,9 @@ def traffic(fn: Any, /, *args: Any, **kwargs: Any) -> Traffic:
         `conditions`, `source`, `op_name` and `note`. `.assert_at_most(budget, axis_name=None)` takes bytes, or a
         text such as `"8 MB"` or `"64 KiB"`, and with `axis_name` counts only those between workers. It also fails
         if no bound can be proved: for an `unknown` collective, or one in a loop of unknown length.
+
+    Raises:
+        ValueError: If the program sends between TPU slices, since it does not say how many bytes.
     """
     if isinstance(fn, jax.stages.Lowered | jax.stages.Compiled):
         if args or kwargs:

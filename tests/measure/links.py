@@ -19,11 +19,11 @@ def mesh_of(devices):
     return Mesh(np.array(devices).reshape(2, 4), BOTH)
 
 
-def mapped(body, *scalars, mesh=None):
+def mapped(body, *scalars, mesh=None, **options):
     mesh = mesh_of(jax.devices()) if mesh is None else mesh
     rows = P(mesh.axis_names)
     x = jax.ShapeDtypeStruct((8, BYTES // 4), jnp.float32, sharding=NamedSharding(mesh, rows))
-    step = jax.shard_map(body, mesh=mesh, in_specs=(rows, *(P() for _ in scalars)), out_specs=rows)
+    step = jax.shard_map(body, mesh=mesh, in_specs=(rows, *(P() for _ in scalars)), out_specs=rows, **options)
     return jaxgrad.traffic(step, x, *scalars)
 
 

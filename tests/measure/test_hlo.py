@@ -106,6 +106,37 @@ def test_what_cannot_be_read_is_never_zero(line):
         report.assert_at_most("1 TB")
 
 
+def test_a_line_that_cannot_be_read_matters_only_to_a_collective_that_uses_it():
+    assert program("%y = something else", f"%r = f32[8] all-reduce(%x), {GROUPS}").bytes_per_worker == 6000
+    assert math.isnan(
+        program("%y = something else", f"%r = f32[8] all-reduce(%y), {GROUPS}").bytes_per_worker
+    )
+
+
+def fusion(name, root, gathers=True):
+    gather = f"%g = f32[4000] all-gather(%p), {GROUPS}" if gathers else "%g = f32[1000] copy(%p)"
+    return f"%{name} (p: f32[1000]) -> f32[] {{\n  %p = f32[1000] parameter(0)\n  {gather}\n  ROOT %r = {root}\n}}\n"
+
+
+def test_a_collective_that_a_tpu_spreads_over_fusions_counts_once():
+    start, done = (
+        f'(f32[4000]) custom-call(%g), custom_call_target="AsyncCollective{x}"' for x in ("Start", "Done")
+    )
+    parts = {"first": start, "async_collective_fusion.3": "(f32[4000]) tuple(%g)", "last": done}
+    calls = [f"%f{i} = (f32[4000]) fusion(%x), kind=kCustom, calls=%{name}" for i, name in enumerate(parts)]
+    report = program(*calls, before="".join(fusion(*part) for part in parts.items()))
+    assert [(each.kind, each.bytes_per_worker) for each in report.collectives] == [("all-gather", 12000)]
+    with pytest.raises(ValueError, match=r"cannot tell what the AsyncCollectiveStart.*virtual CPU"):
+        program(calls[0], before=fusion("first", start, gathers=False))
+
+
+@pytest.mark.parametrize("call", ["send(%x, %t)", "recv(%t)"])
+def test_bytes_between_tpu_slices_are_an_error_and_not_zero(call):
+    marks = 'is_host_transfer=true, frontend_attributes={_xla_megascale_transfer_type="ALL_REDUCE"}'
+    with pytest.raises(ValueError, match=r"between TPU slices.*virtual CPU"):
+        program("%t = token[] after-all()", f"%s = (f32[1000], u32[], token[]) {call}, channel_id=1, {marks}")
+
+
 def test_text_that_is_not_hlo_is_refused():
     with pytest.raises(ValueError, match="HLO text"):
         read_traffic("")

@@ -150,6 +150,13 @@ def test_a_file_name_stays_text():
     assert '[bold]größe "1".py:1' in str(jaxgrad.traffic(mapped(scope["body"]), X))
 
 
+@pytest.mark.parametrize(
+    "words", ["replica_groups={} calls=%a", 'a "b} is_host_transfer=true', "x copy(%y)\n}"]
+)
+def test_a_scope_name_is_never_taken_for_the_program(words):
+    assert jaxgrad.traffic(mapped(jax.named_scope(words)(mix)), X).bytes_per_worker == ALL_REDUCE
+
+
 def test_runs_nothing_and_donates_nothing():
     calls = []
 
