@@ -12,6 +12,8 @@ from jaxgrad._cluster import document
 
 _MAX_COUNT = 2**31 - 1  # Azure's counts are int32.
 _TYPE, _PROCESSES, _INSTANCES = "distributionType", "processCountPerInstance", "instanceCount"
+_ONE_COMMAND = "this is a {} job: pass a command job's file, or one with the distribution and resources of {}"
+_Section = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +24,8 @@ class DistributionConfig:
 
     A byte order mark, UTF-16, CRLF and letter case make no difference. A file in a code page such as Windows-1252
     gives the same counts, but `to_json` has U+FFFD for its characters outside ASCII. A count may be `4`, `4.0` or
-    `"4"`, and is 1 if it is `null` or absent. These get a `ValueError` that names the file and the field:
-
-    - a count that is zero, negative, a fraction or a boolean, or that is in the wrong section;
-    - a distribution type other than PyTorch, a sweep or pipeline job, a repeated key, or an empty file;
-    - a file over 1 MiB, nesting over 100 deep, or YAML aliases that expand past either limit.
+    `"4"`, and is 1 if it is `null` or absent. A `ValueError` names the file and the field for a bad or misplaced count,
+    a repeated key, a job that is not one PyTorch command, and a file over 1 MiB or 100 deep with its aliases expanded.
 
     Attributes:
         process_count_per_instance: The processes on each machine.
@@ -66,10 +65,7 @@ class DistributionConfig:
         return cls._read("JSON text", text)
 
     def to_json(self) -> str:
-        """Returns the REST form, in the shape that was read and with every other key as it was.
-
-        So the rest of a YAML job is not translated.
-        """
+        """Returns the REST form, in the shape that was read. Every other key is as it was, in a YAML job too."""
         job, distribution, resources = _sections(root := json.loads(self._source))
         if distribution is not job:
             _put(job, "distribution", distribution)
@@ -83,44 +79,44 @@ class DistributionConfig:
     @classmethod
     def _read(cls, name: str, source: str | bytes, suffix: str | None = None) -> Self:
         try:
-            root = document.parse(source, suffix)
-            return cls(*_counts(*_sections(root)), _source=json.dumps(root))
+            job, distribution, resources = _sections(root := document.parse(source, suffix))
+            prefix = "" if distribution is job else "distribution."
+            key = _key(distribution, _TYPE, "type")
+            if key and distribution[key] is not None and _plain(distribution[key]) != "pytorch":
+                raise ValueError(f"{prefix}{key} must be PyTorch, not {reprlib.repr(distribution[key])}")
+            processes = _field(_PROCESSES, distribution, "distribution", prefix, job, resources)
+            instances = _field(_INSTANCES, resources, "resources", "resources.", job, distribution)
+            return cls(processes, instances, _source=json.dumps(root))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
 
-def _sections(root: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def _sections(root: Any) -> tuple[_Section, _Section, _Section]:
     """Returns the job, its distribution and its resources. A bare distribution is its own job."""
-    job = root if isinstance(root, dict) else {}
+    job, problem = root if isinstance(root, dict) else {}, None
     for _ in range(2):  # The top comes first, because a job's own `properties` are free-form labels.
-        # A job has a `type` too, such as "command".
-        typed = _plain(job.get("type")) in ("pytorch", "mpi", "tensorflow", "ray")
-        if not _key(job, "distribution") and (typed or _key(job, _TYPE, _PROCESSES)):
-            return job, job, _section(job, "resources")
-        if _key(job, "distribution", "resources"):
-            return job, _section(job, "distribution"), _section(job, "resources")
+        kind = _plain(job.get("type"))  # A job has a `type` too, such as "command".
+        typed = kind in ("pytorch", "mpi", "tensorflow", "ray")
+        bare = not _key(job, "distribution") and (typed or _key(job, _TYPE, _PROCESSES))
+        if bare or _key(job, "distribution", "resources"):
+            if _key(job, "trial"):
+                raise ValueError(_ONE_COMMAND.format("sweep", "its trial"))
+            return job, job if bare else _section(job, "distribution"), _section(job, "resources")
+        for key, words in (("jobs", ("pipeline", "one of its jobs")), ("trial", ("sweep", "its trial"))):
+            problem = _ONE_COMMAND.format(*words) if key in job else problem
         job = _section(job, "properties")
-    raise ValueError(f"found no distribution, {_TYPE} or resources, at the top or under properties")
+    raise ValueError(
+        problem or f"found no distribution, {_TYPE} or resources, at the top or under properties"
+    )
 
 
-def _counts(job: dict[str, Any], distribution: dict[str, Any], resources: dict[str, Any]) -> list[int]:
-    prefix = "" if distribution is job else "distribution."
-    if key := _key(job, "trial"):
-        raise ValueError(f"{key} marks a sweep job: give a command job")
-    if key := _key(job, _INSTANCES) or _key(distribution, _INSTANCES):
-        raise ValueError(f"{key} belongs under resources")
-    if key := _key(resources, _PROCESSES) or (prefix and _key(job, _PROCESSES)):
-        raise ValueError(f"{key} belongs under distribution")
-    key = _key(distribution, _TYPE, "type")
-    if key and distribution[key] is not None and _plain(distribution[key]) != "pytorch":
-        raise ValueError(f"{prefix}{key} must be PyTorch, not {reprlib.repr(distribution[key])}")
-    return [
-        _count(section[key], place + key) if (key := _key(section, name)) and section[key] is not None else 1
-        for section, name, place in (
-            (distribution, _PROCESSES, prefix),
-            (resources, _INSTANCES, "resources."),
-        )
-    ]
+def _field(name: str, section: _Section, title: str, prefix: str, *others: _Section) -> int:
+    """The count that belongs in `section`, and in none of the others."""
+    key = _key(section, name)
+    for stray in (_key(other, name) for other in others if other is not section):
+        if stray and not (key and document.UNDECODED in stray):
+            raise ValueError(f"{stray} belongs under {title}")
+    return _count(section[key], prefix + key) if key and section[key] is not None else 1
 
 
 def _count(value: Any, field: str) -> int:
@@ -132,8 +128,8 @@ def _count(value: Any, field: str) -> int:
 
 
 def _trim(text: str) -> str:
-    """A code page's no-break space is a byte that was not decoded."""
-    return text.replace("\ufffd", " ").strip()
+    """A byte that was not decoded may be a code page's no-break space."""
+    return text.replace(document.UNDECODED, " ").strip()
 
 
 def _plain(word: Any) -> str:
@@ -141,24 +137,27 @@ def _plain(word: Any) -> str:
     return _trim(str(word)).lower().replace("_", "").replace("-", "")
 
 
-def _key(section: dict[str, Any], *names: str) -> str | None:
+def _key(section: _Section, *names: str) -> str | None:
     """Returns the first of `names` that is there, as the section spells it."""
     for name in names:
-        if keys := [key for key in section if _plain(key) == _plain(name)]:
-            if len(keys) > 1:
-                raise ValueError(f"{' and '.join(keys)} are the same field: keep one")
+        keys = [key for key in section if _plain(key) == _plain(name)]
+        # Beside the field itself, a key with such a byte is another word.
+        keys = [key for key in keys if document.UNDECODED not in key] or keys
+        if len(keys) > 1:
+            raise ValueError(f"{' and '.join(keys)} are the same field: keep one")
+        if keys:
             return keys[0]
     return None
 
 
-def _section(parent: dict[str, Any], name: str) -> dict[str, Any]:
+def _section(parent: _Section, name: str) -> _Section:
     value = parent[key] if (key := _key(parent, name)) else None
     if not isinstance(value, dict | None):
         raise ValueError(f"{key} must be a mapping, not {reprlib.repr(value)}")
     return {} if value is None else value
 
 
-def _put(section: dict[str, Any], name: str, value: Any, *other_names: str) -> None:
+def _put(section: _Section, name: str, value: Any, *other_names: str) -> None:
     if (key := _key(section, name, *other_names)) and key != name:
         del section[key]
     section[name] = value

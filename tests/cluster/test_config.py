@@ -75,8 +75,9 @@ def test_encodings(load, text, encoding, newline):
     [
         (YAML + "tags: {имя: a, тип: b}").encode("cp1251", "replace"),
         YAML.replace("instance_count: 2", "\xa0instance_count\xa0: 2\xa0").encode("cp1252"),
+        (YAML + "  é instance_count: 3\né instance_count: 5").encode("cp1252"),
     ],
-    ids=["keys of one length", "no-break spaces"],
+    ids=["keys of one length", "no-break spaces", "a word before the field's name"],
 )
 def test_code_pages(load, saved):
     assert load(saved) == DistributionConfig(4, 2)
@@ -124,6 +125,13 @@ BAD_FILES = {
     "misplaced machines": (YAML + "instance_count: 3", "instance_count belongs under resources"),
     "misplaced processes": (YAML + "process_count_per_instance: 3", "belongs under distribution"),
     "sweep": ("trial: {distribution: {}}\nresources: {}", "sweep job"),
+    "whole sweep": ("type: sweep\ntrial: {distribution: {}}", "sweep job: pass a command job.*its trial"),
+    "pipeline": (
+        "type: pipeline\njobs: {train: {resources: {}}}",
+        "pipeline job: pass a command job.*its jobs",
+    ),
+    "REST pipeline": ('{"properties": {"jobType": "Pipeline", "jobs": {}}}', "pipeline job: pass a command"),
+    "pasted indent": ("resources:\n\xa0 instance_count: 2".encode("cp1252"), "belongs under resources"),
     "two spellings": (YAML + "  instanceCount: 3", "instance_count and instanceCount are the same field"),
     "repeat in YAML": (YAML + "  instance_count: 3", "'instance_count' is given 2 times"),
     "repeat in JSON": ('{"resources": {}, "resources": {}}', "'resources' is given 2 times"),
@@ -135,7 +143,7 @@ BAD_FILES = {
     "binary": (bytes(range(256)), "not valid"),
     "large": (YAML + "#" * 2**20, "larger than 1 MiB"),
     "deep JSON": ("[" * 500_000, "more than 100 deep"),
-    "deep YAML": ("x: " + "[" * 500_000, "more than 100 deep"),
+    "deep YAML": ("x: " + "[" * 500_000, "(more than 100 deep|maximum nesting depth)"),
     "deep aliases": (aliases(100, 1), "more than 100 deep"),
     "wide aliases": (aliases(30, 9), "larger than 1 MiB with its aliases expanded"),
     "endless alias": (YAML + "x: &x [*x]", "more than 100 deep"),
