@@ -22,9 +22,11 @@ from jaxgrad._measure.plan import plan as plan
 from jaxgrad._measure.traffic import traffic as traffic
 from jaxgrad._optimizers.rmsprop import rmsprop as rmsprop
 from jaxgrad._optimizers.rmsprop import scale_by_rmsprop as scale_by_rmsprop
+from jaxgrad._optimizers.soap import scale_by_soap as scale_by_soap
 from jaxgrad._recipes.diloco import diloco as diloco
 from jaxgrad._recipes.muloco import muloco as muloco
 from jaxgrad._recipes.shared_rmsprop import shared_rmsprop as shared_rmsprop
+from jaxgrad._recipes.shared_soap import shared_soap as shared_soap
 from jaxgrad._share.momentum import share_adam_momentum as share_adam_momentum
 from jaxgrad._share.momentum import share_masked_momentum as share_masked_momentum
 from jaxgrad._share.share import share as share

@@ -1,4 +1,4 @@
-"""Finding the parts of an optimizer's state."""
+"""Finding the parts of an optimizer's state, and choosing by leaf."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,3 +18,14 @@ def nodes(
         yield node
         if nested:
             yield from nodes(list(node), matches)
+
+
+def for_each_leaf(name: str, choice: Any, tree: Any) -> Any:
+    """Spreads a prefix of `tree`, or what a function of `tree` returns, over its leaves."""
+    # An Equinox module is callable, and so is a tree of choices that has its shape.
+    is_function = callable(choice) and all(map(callable, jax.tree.leaves(choice)))
+    prefix = choice(tree) if is_function else choice
+    try:
+        return jax.tree.map(lambda value, part: jax.tree.map(lambda _: value, part), prefix, tree)
+    except ValueError as error:
+        raise ValueError(f"{name} must have the parameters' structure, or a prefix of it. {error}") from error

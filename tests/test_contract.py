@@ -46,6 +46,7 @@ COMPRESSORS = {
 ALONE = {
     "scale_by_rmsprop": lambda: jg.scale_by_rmsprop(centered=True, bias_correction=True),
     "rmsprop": lambda: jg.rmsprop(0.1, centered=True, momentum=0.9, weight_decay=0.01),
+    "scale_by_soap": lambda: jg.scale_by_soap(momentum=0.9),
     "accumulate": lambda: jg.accumulate(jg.rmsprop(0.1), 2),
     "top_k_without_feedback": COMPRESSORS["top_k"],
     **{name: lambda make=make: feedback(make()) for name, make in COMPRESSORS.items()},
@@ -53,6 +54,7 @@ ALONE = {
 SHARED = {
     "share": share,
     "shared_rmsprop": lambda: jg.shared_rmsprop(0.1, axis_name=AXIS),
+    "shared_soap": lambda: jg.shared_soap(0.1, axis_name=AXIS),
     "accumulate_share": lambda: jg.accumulate(share(feedback(jg.top_k(2))), 2),
     "skip_nonfinite": lambda: jg.skip_nonfinite(optax.chain(share(), jg.rmsprop(0.1)), axis_name=AXIS),
     "local_steps": lambda: jg.local_steps(

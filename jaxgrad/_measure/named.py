@@ -18,7 +18,8 @@ from jaxgrad._measure.traffic import Traffic
 from jaxgrad._optimizers.rmsprop import rmsprop
 from jaxgrad._recipes.diloco import diloco
 from jaxgrad._recipes.muloco import MULOCO_EVERY, muloco
-from jaxgrad._recipes.shared_rmsprop import POOL, WEIGHT_DECAY, recipe_method, shared_rmsprop
+from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, recipe_method
+from jaxgrad._recipes.shared_rmsprop import shared_rmsprop
 from jaxgrad._share.momentum import share_adam_momentum, share_masked_momentum
 from jaxgrad._share.share import share
 from jaxgrad._timing.local_steps import local_steps

@@ -67,6 +67,19 @@ def scale_by_rmsprop(
         A transformation whose output is `g / sqrt(v' + eps)`, and whose state has `count`, `mu` (m) and `nu` (v).
         Bias correction of the centered form does subtract, and is clamped at zero.
     """
+    return scale_by_moments(decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction)
+
+
+def scale_by_moments(
+    decay: ArrayLike,
+    eps: ArrayLike,
+    initial_scale: ArrayLike = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    bias_correction: bool = False,
+    least_variance: float = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """`scale_by_rmsprop`, whose corrected variance, with `eps`, is at least `least_variance` of the squared mean."""
     rho = _checks.number("decay", decay, 0, 1)
     epsilon = _checks.number("eps", eps, 0)
     initial = _checks.number("initial_scale", initial_scale, 0)
@@ -94,8 +107,13 @@ def scale_by_rmsprop(
             power, correction = bias_in(nu.dtype)
             nu = nu * correction
             if mu is not None:
-                nu = jnp.maximum(nu - _square(mu * correction) * power, 0)
-        return g * lax.rsqrt(nu + epsilon) if eps_in_sqrt else g / (jnp.sqrt(nu) + epsilon)
+                steady = _square(mu * correction)
+                nu = jnp.maximum(nu - steady * power, jnp.maximum(least_variance * steady - epsilon, 0))
+        # At zero, the quotient would be NaN without `eps`, and the root's derivative even with it.
+        tiny = jnp.finfo(nu.dtype).tiny
+        if eps_in_sqrt:
+            return g * lax.rsqrt(jnp.maximum(nu + epsilon, tiny))
+        return g / (jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         grads, count = widen(updates), jnp.asarray(optax.safe_increment(state.count))

@@ -1,25 +1,45 @@
 """MuLoCo: DiLoCo with Muon, at one bit an entry."""
 
+import functools
 from collections.abc import Hashable
+from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
+from jaxgrad._compress.compressor import Compressor
 from jaxgrad._compress.error_feedback import error_feedback
+from jaxgrad._compress.per_leaf import per_leaf
+from jaxgrad._compress.schemes.best_of import BestOf
 from jaxgrad._compress.schemes.quantize import quantize
+from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
 from jaxgrad._optimizers.rmsprop import in_wide_dtype
 from jaxgrad._recipes.diloco import diloco
+from jaxgrad._trees import for_each_leaf
 
 # One bit in place of 32, once in 32 steps, with scales rare enough to stay over 1,000×.
 MULOCO_EVERY, MULOCO_BLOCK = 32, 4096
 
 
-def muon(learning_rate: optax.ScalarOrSchedule, weight_decay: ArrayLike) -> optax.GradientTransformation:
-    """Muon for matrices and Adam for the other leaves, scaled so that one rate suits both."""
-    rate = learning_rate if callable(learning_rate) else _checks.number("learning_rate", learning_rate, 0)
-    decay = _checks.number("weight_decay", weight_decay, 0)
-    return optax.contrib.muon(rate, ns_steps=3, beta=0.9, weight_decay=decay, consistent_rms=0.2)
+class _BestOfEight(BestOf):
+    """One bit an entry too, but a zero stays zero, where a sign would move a row that no worker has used."""
+
+    sparse = False  # That would add a density to the state of every model, with an embedding or without.
+
+    def __init__(self) -> None:
+        super().__init__(m=8, sum_m=8, sum_gain=1.0, pool=0)
+
+
+def _muon_axes(view: Matrices | None, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
+    if view is None or not all(view.mixed):
+        return None
+    own = tuple(range(len(view.stack), leaf.ndim))
+    return optax.contrib.MuonDimensionNumbers(own[: view.row_axes], own[view.row_axes :])
+
+
+def _scheme(view: Matrices | None, leaf: Any) -> str:
+    return "signs" if view is None or all(view.mixed) else "table"
 
 
 def muloco(
@@ -28,34 +48,65 @@ def muloco(
     axis_name: Hashable,
     every: int = MULOCO_EVERY,
     weight_decay: ArrayLike = 0.1,
+    mask: Any = None,
+    matrices: Any = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """The recipe for 1,000× fewer bytes: `diloco` with Muon on each worker, and one bit for each entry's move.
+    """`diloco` with Muon on each worker, and one bit for each entry's move: 1,000× fewer bytes.
 
-    Muon takes the leaves with two axes, and Adam the rest. The workers' parameters differ within a window, so
-    end with `flush=True`, as for `local_steps`.
+    Muon takes the matrices, which include stacked layers and convolutions. Adam takes the embeddings and the vectors,
+    stacked or not. The workers' parameters differ within a window, so end with `flush=True`, as for `local_steps`.
 
-    To give Muon other leaves, such as a convolution's, write the recipe out with optax's
-    `muon_weight_dimension_numbers`. The idea is the paper's; the single bit and the other settings are not.
+    The idea is the paper's; the single bit and the other settings are not.
 
     Args:
         learning_rate: A number or a schedule, which counts steps.
         axis_name: The workers' axis.
         every: The steps in a window.
-        weight_decay: Decoupled, as in AdamW, and only for the leaves with two axes.
+        weight_decay: Decoupled, as in AdamW, and only for Muon's leaves.
+        mask: Which of those decay, as in `optax.adamw`. By default all do.
+        matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a `-` is an
+            embedding.
 
     Returns:
         `diloco` around `optax.contrib.muon(learning_rate, ns_steps=3, beta=0.9, weight_decay=weight_decay,
         consistent_rms=0.2)`, with an outer rate of 1 and momentum of 0.6. It sends
-        `error_feedback(quantize(1, block_size=4096), decay=0.9)` by `"all_to_all"`.
+        `error_feedback(quantize(1, block_size=4096), decay=0.9)` by `"all_to_all"`. An embedding sends `best_of(8)`
+        instead, so that its unused rows stay where they are.
 
     Reference: Thérien et al. 2025, arXiv:2505.23725.
     """
+    check_matrices(matrices)
+    rate = learning_rate if callable(learning_rate) else _checks.number("learning_rate", learning_rate, 0)
+    decay = _checks.number("weight_decay", weight_decay, 0)
+
+    def muon_for(tree: Any) -> optax.GradientTransformationExtraArgs:
+        """optax would show a function of ours only Muon's leaves, so the choices are made here, on the whole tree."""
+        return optax.with_extra_args_support(
+            optax.contrib.muon(
+                rate,
+                ns_steps=3,
+                beta=0.9,
+                weight_decay=decay,
+                weight_decay_mask=None if mask is None else lambda _: for_each_leaf("mask", mask, tree),
+                consistent_rms=0.2,
+                muon_weight_dimension_numbers=lambda _: map_matrices(_muon_axes, matrices, tree),
+            )
+        )
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        return muon_for(updates).update(updates, state, params, **extra)
+
+    schemes = {"signs": quantize(1, block_size=MULOCO_BLOCK), "table": Compressor.from_codec(_BestOfEight())}
     return diloco(
-        in_wide_dtype(optax.with_extra_args_support(muon(learning_rate, weight_decay))),
+        in_wide_dtype(
+            optax.GradientTransformationExtraArgs(lambda params: muon_for(params).init(params), update)
+        ),
         every,
         axis_name=axis_name,
         outer_learning_rate=1.0,
         outer_momentum=0.6,
-        compressor=error_feedback(quantize(1, block_size=MULOCO_BLOCK), decay=0.9),
+        compressor=error_feedback(
+            per_leaf(schemes, functools.partial(map_matrices, _scheme, matrices)), decay=0.9
+        ),
         method="all_to_all",
     )

@@ -1,35 +1,20 @@
-"""The recommended recipe."""
+"""The recipe that costs least to compute."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
-from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxgrad import _checks
-from jaxgrad._compress.compressor import Compressor, rules_of
+from jaxgrad._compress.compressor import Compressor
 from jaxgrad._compress.error_feedback import error_feedback
-from jaxgrad._compress.rules import Rules
 from jaxgrad._compress.schemes.best_of import best_of
 from jaxgrad._compress.schemes.top_k import top_k
-from jaxgrad._dtypes import is_numeric, narrow, widen
-from jaxgrad._kernels.intake import drafted
-from jaxgrad._kernels.varying import varying_axes
-from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate, scale_by_rmsprop
-from jaxgrad._share import axes
-from jaxgrad._share.inner import if_weighted
-from jaxgrad._share.share import Sharing
-from jaxgrad._share.weights import as_weight
+from jaxgrad._optimizers.rmsprop import scale_by_moments
+from jaxgrad._recipes.own_updates import POOL, share_own_updates
 
-# All-gather costs each worker more with every worker added, and beyond this many it no longer saves 100×.
-MOST_WORKERS_FOR_ALL_GATHER = 4
-# Leaves up to this size compete as one. Alone, each would get its share of the places whether it needs them or not.
-POOL = 65536
-WEIGHT_DECAY = 0.1
+# A steady gradient has no variance, and neither has the first. This holds their steps to five times the rate.
+_LEAST_VARIANCE = 1 / 25
 
 
 class _OneBit(int):
@@ -37,11 +22,6 @@ class _OneBit(int):
 
 
 _UNSET = _OneBit(1)
-
-
-def recipe_method(workers: int) -> str:
-    """The method that a recipe uses for sparse payloads."""
-    return "all_gather" if workers <= MOST_WORKERS_FOR_ALL_GATHER else "all_to_all"
 
 
 def _compressor(method: str, density: float | None, bits: int | None) -> Compressor:
@@ -63,9 +43,10 @@ def shared_rmsprop(
     eps: ArrayLike = 1e-16,
     centered: bool = False,
     weight_decay: ArrayLike | None = None,
+    mask: Any = None,
     method: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """The recommended recipe: each worker runs RMSprop, and they share the largest entries of its update.
+    """Each worker runs RMSprop, and they share the largest entries of its update.
 
     It sends `best_of(64, sum_m=16, sum_gain=1.25, pool=65536)` with error feedback. A call that passes `density`
     or `bits` sends exact `top_k` instead, with the same pool.
@@ -81,11 +62,13 @@ def shared_rmsprop(
         bits: For `top_k`, the bits of each value sent.
         decay: As for `rmsprop`.
         eps: Is added under the root, so the default matches Adam's 1e-8.
-        centered: As for `rmsprop`.
+        centered: Divide by the standard deviation, or by a fifth of the mean if that is more.
         weight_decay: Decoupled, as in AdamW: a step takes `learning_rate · weight_decay` of each parameter
             away. Every worker does that for itself, so it costs no bytes. By default 0.1, which needs
             `params` in `update`; without them there is none, and a warning. Pass 0 for parameters that must
             grow far beyond 1.
+        mask: Which leaves decay, as in `optax.adamw`: a tree of booleans that is a prefix of the parameters, or a
+            function from the parameters to one. By default all do.
         method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers.
 
     Returns:
@@ -93,67 +76,14 @@ def shared_rmsprop(
         `learning_rate · weight_decay · params`. If `shard_map` holds one copy of the parameters for all workers,
         a scheduled rate adds an all-reduce of one number.
     """
-    methods = ("all_gather", "all_to_all") if method == "auto" else (method,)
-    rules = {name: rules_of(error_feedback(_compressor(name, density, bits))) for name in methods}
-
-    def choose(workers: int) -> tuple[Rules, str]:
-        chosen = recipe_method(workers) if method == "auto" else method
-        return rules[chosen], chosen
-
-    sharing = Sharing(choose, axis_name)
-    names = axes.names(axis_name)
-    shrinkage = _checks.number("weight_decay", WEIGHT_DECAY if weight_decay is None else weight_decay, 0)
-    # A worker without data leaves its statistics alone, but keeps pace with the others' schedule.
-    local = in_wide_dtype(
-        optax.chain(
-            if_weighted(scale_by_rmsprop(decay, eps, centered=centered, bias_correction=True)),
-            if_weighted(scale_by_rate(learning_rate), over=names),
-        )
-    )
-
-    own_update = jax.jit(local.update)  # Traced once, for the update and for its draft.
-
-    def init(params: Any) -> Any:
-        return local.init(params), sharing.init(params)
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        axes.require_per_worker(updates, names, extra)
-        weight, (before, shared) = as_weight(extra.get("weight")), state
-        own, after = own_update(updates, before, weight=weight)
-        draft, _ = own_update(*drafted((updates, before)), weight=None)
-        out, new_shared = sharing.run(own, shared, weight, draft)
-        if params is None and weight_decay is None:
-            warnings.warn(
-                "shared_rmsprop was given no parameters, so it leaves out its weight decay. Call "
-                "update(grads, state, params), or pass weight_decay=0.",
-                stacklevel=2,
-            )
-        elif _checks.is_traced(shrinkage) or shrinkage:
-            # The exchange counts the steps that had any weight, just as the schedule does.
-            rate = learning_rate(shared.count) if callable(learning_rate) else learning_rate
-            rate = rate if weight is None else jnp.where(new_shared.count > shared.count, rate, 0)
-            out = _shrink(out, params, rate, shrinkage, names)
-        return out, (after, new_shared)
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _shrink(updates: Any, params: Any, rate: Any, weight_decay: Any, names: tuple[Hashable, ...]) -> Any:
-    """`updates − rate · weight_decay · params`."""
-    if params is None:  # Fine only if the decay is zero, and `decay_weights` sees to that.
-        return decay_weights(weight_decay).update(updates, optax.EmptyState())[0]
-    fraction = rate * weight_decay
-    # It comes from each worker's own state, so `shard_map` cannot know that it is the same on all. Where the workers
-    # hold one copy of the parameters, they exchange it to show that.
-    common = {name for p in jax.tree.leaves(params) for name in set(names) - varying_axes(p)}
-    if unknown := tuple(name for name in names if name in common & varying_axes(fraction)):
-        fraction = lax.pmax(fraction, unknown)
-    return jax.tree.map(lambda u, p: _less(u, p, fraction) if is_numeric(u) else u, updates, params)
-
-
-@jax.jit
-def _less(update: Array, param: Array, fraction: Any) -> Array:
-    wide = widen(update)
-    return narrow(
-        wide - jnp.asarray(fraction, wide.dtype) * param.astype(wide.dtype), update.dtype, saturate=True
+    return share_own_updates(
+        "shared_rmsprop",
+        scale_by_moments(decay, eps, centered=centered, bias_correction=True, least_variance=_LEAST_VARIANCE),
+        learning_rate,
+        lambda method: error_feedback(_compressor(method, density, bits)),
+        axis_name=axis_name,
+        weight_decay=weight_decay,
+        mask=mask,
+        method=method,
+        elementwise=True,
     )

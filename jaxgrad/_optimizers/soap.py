@@ -1,0 +1,202 @@
+"""SOAP: RMSprop or Adam in the eigenbasis of each matrix's gradients."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxgrad import _checks
+from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
+from jaxgrad._kernels.eigenbasis import turn_towards
+from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
+
+BLOCK_SIZE = 256
+_ALWAYS_AFFORDABLE = 64  # A block may be this long however thin its matrix is.
+_LARGEST = 1e14  # Sums of squares of larger gradients could overflow float32.
+
+# The axes of a stack of matrices in blocks: i and j count the blocks, a and b the entries in one.
+_GRAM = "...iajb,...icjb->...iac", "...iajb,...iajc->...jbc"
+_ROTATE = "...iac,...iajb->...icjb", "...jbc,...iajb->...iajc"
+
+
+class Side(NamedTuple):
+    """The rows or the columns of a leaf. Both arrays are `(*stack, blocks, block size, block size)`."""
+
+    gram: Array
+    basis: Array
+
+
+class ScaleBySoapState(NamedTuple):
+    """State of `scale_by_soap`."""
+
+    count: Array
+    mu: Any  # The running mean of the gradient. None without momentum.
+    nu: Any  # The running mean of its square, in the bases.
+    sides: Any  # For each leaf, a `Side` or None for its rows and for its columns.
+
+
+class _Rates(NamedTuple):
+    decay: Any
+    gram_decay: Any
+    momentum: Any
+    eps: Any
+
+
+def _block(length: int, across: int, most: int) -> int:
+    """The longest block that divides a side. One longer than the other side would outweigh the matrix."""
+    most = min(most, max(across, _ALWAYS_AFFORDABLE), length)
+    return next((size for size in range(most, 1, -1) if length % size == 0), 1)
+
+
+def _first_sides(view: Matrices | None, leaf: Any, *, block_size: int) -> tuple[Side | None, Side | None]:
+    def side(length: int, across: int, mixed: bool) -> Side | None:
+        size = _block(length, across, block_size) if mixed else 1
+        if view is None or size == 1:
+            return None
+        gram = jnp.zeros((*view.stack, length // size, size, size), wide_dtype(leaf))
+        return Side(gram, gram + jnp.eye(size, dtype=gram.dtype))
+
+    if view is None or not jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating):
+        return None, None
+    return side(*view.sides, view.mixed[0]), side(*view.sides[::-1], view.mixed[1])
+
+
+def _in_blocks(view: Matrices | None, sides: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if view is None or not any(sides):
+        return shape
+    rows, columns = (
+        (1, length) if side is None else side.basis.shape[-3:-1]
+        for side, length in zip(sides, view.sides, strict=True)
+    )
+    return *view.stack, *rows, *columns
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    view: Matrices | None, grad: Array, mu: Any, nu: Array, sides: Any, rates: _Rates, count: Array
+) -> Any:
+    """One leaf's update, and its new `mu`, `nu` and `sides`."""
+    blocks = _in_blocks(view, sides, grad.shape)
+
+    def rotate(x: Array, *, back: bool = False) -> Array:
+        x = x.reshape(blocks)
+        for spec, side in zip(_ROTATE, sides, strict=True):
+            if side is not None:
+                x = jnp.einsum(spec, side.basis.mT if back else side.basis, x)
+        return x.reshape(grad.shape)
+
+    def unbiased(mean: Array, decay: Any) -> Array:
+        return mean / -jnp.expm1(count * jnp.log1p(jnp.asarray(decay - 1, nu.dtype)))
+
+    def renewed(spec: str, side: Side | None) -> Side | None:
+        if side is None:
+            return None
+        terms = grad.size * side.gram.shape[-1] / side.gram.size
+        newest = jnp.einsum(spec, g.reshape(blocks), g.reshape(blocks)) / terms
+        gram = rates.gram_decay * side.gram + (1 - rates.gram_decay) * newest
+        return Side(gram, turn_towards(side.basis, gram))
+
+    finite = jnp.isfinite(grad)
+    g = jnp.where(finite, widen(grad), 0)
+    g = (
+        g * (_LARGEST / jnp.maximum(jnp.abs(g), _LARGEST))
+        if jnp.iscomplexobj(g)
+        else g.clip(-_LARGEST, _LARGEST)
+    )
+    direction = rotate(g)
+    nu = rates.decay * nu + (1 - rates.decay) * (direction * direction.conj()).real
+    if mu is not None:
+        mu = rates.momentum * mu + (1 - rates.momentum) * g
+        direction = rotate(unbiased(mu, rates.momentum))
+    divisor = jnp.maximum(unbiased(nu, rates.decay) + rates.eps, jnp.finfo(nu.dtype).tiny)
+    out = jnp.where(finite, rotate(direction * lax.rsqrt(divisor), back=True), jnp.nan)
+    return narrow(out, grad.dtype, saturate=True), mu, nu, tuple(map(renewed, _GRAM, sides))
+
+
+def _step_anywhere(view: Matrices | None, grad: Any, *state: Any, rates: _Rates, count: Array) -> Any:
+    """On a mesh's explicit axes, the compiler is left to place the products."""
+    if not is_numeric(grad):
+        return grad, *state
+    step, kept = functools.partial(_step, view), (grad, *state)
+    if any(jax.typeof(grad).sharding.spec):
+        placed = jax.tree.map(lambda x: jax.typeof(x).sharding, kept)
+        step = jax.sharding.auto_axes(
+            step, axes=jax.typeof(grad).sharding.mesh.explicit_axes, out_sharding=placed
+        )
+    return step(*kept, rates, count)
+
+
+def scale_by_soap(
+    decay: ArrayLike = 0.99,
+    eps: ArrayLike = 1e-16,
+    *,
+    gram_decay: ArrayLike = 0.97,
+    momentum: ArrayLike | None = None,
+    block_size: int = BLOCK_SIZE,
+    matrices: Any = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Runs RMSprop, or with `momentum` Adam, in the eigenbases of each matrix's two Gram matrices.
+
+    For a gradient `G` and bases `P` and `Q`: `X = PᵀGQ`, `v' = ρv + (1−ρ)X²`, and the output is
+    `P (X / sqrt(v' + eps)) Qᵀ`. The running means are corrected for their start at zero, as Adam's are.
+
+    The bases start as the identity. After every step they turn a little towards the eigenvectors of the running means
+    of `GGᵀ` and `GᵀG`, by matrix products alone. So all steps cost the same, and no vector changes its place in `v`.
+    A gradient that is not finite shows as NaN in the output, and counts as zero in the state.
+
+    Args:
+        decay: ρ, in [0, 1).
+        eps: Is added under the root, so the default matches Adam's 1e-8.
+        gram_decay: The decay of the Gram matrices, in [0, 1).
+        momentum: Adam's `b1`, or None for no momentum and no buffer.
+        block_size: The bases are block diagonal. A side's blocks are its largest divisor up to this size, and up to
+            the other side's length or 64, whichever is more.
+        matrices: How to read each leaf: a pattern, a tree of them that is a prefix of the parameters, or a function
+            from the parameters to either. A pattern has a letter for each of the leaf's last axes, `r` for rows and
+            `c` for columns, and any axes before those are a stack of matrices: `"rc"`, `"rrrc"` for a convolution,
+            `"rcc"` for attention's heads. `"-c"` and `"r-"` rotate one side only, as suits an embedding, and `""`
+            neither. `"auto"` [goes by the leaf's name and shape](choosing.md#which-leaves-are-matrices).
+
+    Returns:
+        A transformation whose state has `count`, `mu`, `nu` (v) and `sides`.
+
+    Example:
+        >>> tx = optax.chain(jaxgrad.scale_by_soap(momentum=0.9), optax.scale_by_learning_rate(3e-3))
+        >>> params = {"w": jnp.ones((4, 3))}
+        >>> updates, state = tx.update(params, tx.init(params))
+
+    Reference: Vyas et al. 2024, arXiv:2409.11321, which renews whole bases by QR every few steps.
+    """
+    rates = _Rates(
+        _checks.number("decay", decay, 0, 1),
+        _checks.number("gram_decay", gram_decay, 0, 1),
+        None if momentum is None else _checks.number("momentum", momentum, 0, 1),
+        _checks.number("eps", eps, 0),
+    )
+    block_size = _checks.static_integer("block_size", block_size, 1)
+    check_matrices(matrices)
+
+    def init(params: Any) -> Any:
+        def zeros(real: bool) -> Any:
+            def one(p: Any) -> Array:
+                return jnp.zeros_like(p, jnp.finfo(wide_dtype(p)).dtype) if real else wide_zeros(p)
+
+            return jax.tree.map(lambda p: one(p) if is_numeric(p) else None, params)
+
+        sides = map_matrices(functools.partial(_first_sides, block_size=block_size), matrices, params)
+        mu = None if momentum is None else zeros(real=False)
+        return ScaleBySoapState(jnp.zeros((), jnp.int32), mu, zeros(real=True), sides)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        count = jnp.asarray(optax.safe_increment(state.count))
+        step = functools.partial(_step_anywhere, rates=rates, count=count)
+        mu = jax.tree.map(lambda _: None, updates) if momentum is None else state.mu
+        results = map_matrices(step, matrices, updates, mu, state.nu, state.sides)
+        out, mu, nu, sides = (jax.tree.map(lambda _, r, i=i: r[i], updates, results) for i in range(4))
+        return out, cast_like(ScaleBySoapState(count, None if momentum is None else mu, nu, sides), state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
