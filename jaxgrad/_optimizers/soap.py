@@ -53,16 +53,17 @@ def _block(length: int, across: int, most: int) -> int:
 
 
 def _first_sides(view: Matrices | None, leaf: Any, *, block_size: int) -> tuple[Side | None, Side | None]:
-    def side(length: int, across: int, mixed: bool) -> Side | None:
-        size = _block(length, across, block_size) if mixed else 1
-        if view is None or size == 1:
-            return None
-        gram = jnp.zeros((*view.stack, length // size, size, size), wide_dtype(leaf))
-        return Side(gram, gram + jnp.eye(size, dtype=gram.dtype))
-
     if view is None or not jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating):
         return None, None
-    return side(*view.sides, view.mixed[0]), side(*view.sides[::-1], view.mixed[1])
+
+    def side(axis: int) -> Side | None:
+        size = _block(view.sides[axis], view.sides[1 - axis], block_size)
+        if size == 1 or not view.mixed[axis]:
+            return None
+        gram = jnp.zeros((*view.stack, view.sides[axis] // size, size, size), wide_dtype(leaf))
+        return Side(gram, gram + jnp.eye(size, dtype=gram.dtype))
+
+    return side(0), side(1)
 
 
 def _in_blocks(view: Matrices | None, sides: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -121,7 +122,8 @@ def _step_anywhere(view: Matrices | None, grad: Any, *state: Any, rates: _Rates,
     """On a mesh's explicit axes, the compiler is left to place the products."""
     if not is_numeric(grad):
         return grad, *state
-    step, kept = functools.partial(_step, view), (grad, *state)
+    kept = (grad, *state)
+    step: Any = functools.partial(_step, view)
     if any(jax.typeof(grad).sharding.spec):
         placed = jax.tree.map(lambda x: jax.typeof(x).sharding, kept)
         step = jax.sharding.auto_axes(
