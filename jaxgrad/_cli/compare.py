@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxgrad._cli import compare_report, flags
 from jaxgrad._cli.errors import UsageError
+from jaxgrad._cli.own_recipe import load_recipes
 from jaxgrad._cli.task import load_task
 from jaxgrad._cli.text_task import default_text, read_text, text_task
 from jaxgrad._cli.trial import run_trial
@@ -34,6 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="dense,shared_rmsprop",
         metavar="A,B,C",
         help=f"any of {', '.join(RECIPES)} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--tx",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help=f'also train with your own function from a learning rate to a transformation over "{AXIS}"',
     )
     parser.add_argument(
         "--workers",
@@ -63,17 +71,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Trains once with each recipe, then prints and saves the results."""
     mesh = _mesh(args.workers)
+    own = load_recipes(args.tx)
+    recipes = [*args.recipes, *own]
     if args.task is not None:
-        name, task = args.task, load_task(args.task, args.seed, args.recipes, mesh.size)
+        name, task = args.task, load_task(args.task, args.seed, recipes, mesh.size)
     elif args.text is not None:
         name, task = args.text, text_task(read_text(args.text), args.seed)
     else:
         name, task = "Python's help topics", text_task(default_text(), args.seed)
+    for recipe in own:
+        recipe.check(task, mesh.size)
     plot_file = flags.writable("--out", Path(args.out, "compare.png"))
     json_file = flags.writable("--out", Path(args.out, "compare.json"))
 
     trials = []
-    for recipe in args.recipes:
+    for recipe in recipes:
         with _progress(recipe.name, args.steps) as on_step:
             trials.append(run_trial(task, recipe, mesh, args.steps, args.seed, on_step))
 
@@ -109,7 +121,7 @@ def _mesh(workers: int | None) -> Mesh:
 def _progress(name: str, steps: int) -> Iterator[Callable[[int, float | None], None]]:
     """A bar on a terminal; in a log, a line for each held-out loss. Both go to stderr."""
     console = Console(stderr=True, highlight=False)
-    columns = (TextColumn(f"{name:14}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    columns = (TextColumn(f"{name:16}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(
         *columns, "{task.description}", console=console, disable=not console.is_terminal
     ) as progress:

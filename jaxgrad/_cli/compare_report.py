@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxgrad._cli.task import Task
 from jaxgrad._cli.trial import Trial
+from jaxgrad._measure.named import DENSE
 from jaxgrad._measure.text import format_bytes, format_ratio, format_seconds, table
 
 
@@ -18,7 +19,8 @@ def summarize(
     """Everything that was measured, as JSON data. A loss that is not finite becomes None."""
     size = sum(x.size for x in jax.tree.leaves(task.params))
     device = mesh.devices.flat[0]
-    dense_loss = next((trial.loss for trial in trials if trial.recipe.name == "dense"), math.nan)
+    baseline = _baseline(trials)
+    dense_loss = baseline.loss if baseline else math.nan
     return {
         "task": name,
         "parameters": size,
@@ -28,6 +30,7 @@ def summarize(
         "steps": steps,
         "seed": seed,
         "dense_bytes_per_worker": 2 * (mesh.size - 1) / mesh.size * 4 * size,
+        "baseline": baseline and baseline.recipe.name,
         "recipes": [
             {
                 "name": trial.recipe.name,
@@ -44,6 +47,14 @@ def summarize(
     }
 
 
+def _baseline(trials: list[Trial]) -> Trial | None:
+    """`dense` if it ran, or else the best of the dense recipes that did."""
+    dense = [trial for trial in trials if trial.recipe.name in DENSE]
+    return min(
+        dense, key=lambda t: (t.recipe.name != "dense", not math.isfinite(t.loss), t.loss), default=None
+    )
+
+
 def as_text(results: dict[str, Any]) -> str:
     """The table, and the line of code behind each row."""
     runs = results["recipes"]
@@ -52,7 +63,9 @@ def as_text(results: dict[str, Any]) -> str:
         (
             run["name"],
             "diverged" if run["held_out_loss"] is None else f"{run['held_out_loss']:#.4g}",
-            "-" if run["name"] == "dense" or (gap := run["loss_against_dense"]) is None else f"{gap:+.1%}",
+            "-"
+            if run["name"] == results["baseline"] or (gap := run["loss_against_dense"]) is None
+            else f"{gap:+.1%}",
             format_bytes(_or_nan(run["bytes_per_worker"])),
             format_ratio(results["dense_bytes_per_worker"], run["bytes_per_worker"]),
             format_seconds(run["seconds_per_step"]),
@@ -61,6 +74,8 @@ def as_text(results: dict[str, Any]) -> str:
         for run in runs
     ]
     notes = ['Bytes are what one worker sends; "fewer" is against a dense float32 ring all-reduce.']
+    if results["baseline"] not in (None, "dense"):
+        notes.append(f'"Against dense" is against {results["baseline"]}, the best dense run.')
     if results["virtual_devices"]:
         notes.append(
             "The devices are virtual and share one CPU: the time a step tells nothing about a network."

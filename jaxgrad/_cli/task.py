@@ -63,8 +63,8 @@ def length(examples: Any) -> int:
 
 def load_task(spec: str, seed: int, recipes: list[Recipe], workers: int) -> Task:
     """Calls the user's function, and checks all that it returns before any training."""
-    with _users_code(spec):
-        fields = _find_function(spec)(seed)
+    with users_code("--task", spec):
+        fields = find_function(spec)(seed)
         task = _from_fields(fields)
         _check_numbers(task, recipes)
         _check_data(task, workers)
@@ -72,25 +72,26 @@ def load_task(spec: str, seed: int, recipes: list[Recipe], workers: int) -> Task
 
 
 @contextlib.contextmanager
-def _users_code(spec: str) -> Iterator[None]:
-    """Keeps the task's printing out of the results, and turns its errors into one line."""
+def users_code(flag: str, spec: str) -> Iterator[None]:
+    """Keeps the user's printing out of the results, and turns its errors into one line."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except UsageError as error:
-        raise UsageError(f"--task {spec}: {error}") from error
+        raise UsageError(f"{flag} {spec}: {error}") from error
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         message = str(error).partition("\n")[0]
-        raise UsageError(f"--task {spec}: {type(error).__name__}{where}: {message}") from error
+        raise UsageError(f"{flag} {spec}: {type(error).__name__}{where}: {message}") from error
 
 
 def _is_users(file: str) -> bool:
     return not file.startswith(("<", *LIBRARIES))
 
 
-def _find_function(spec: str) -> Callable[[int], Any]:
+def find_function(spec: str) -> Callable[[Any], Any]:
+    """Imports what `module:function` or `file.py:function` names."""
     module, _, name = spec.rpartition(":")
     if not module or not name.isidentifier():
         raise UsageError("write it as module:function or file.py:function")
@@ -127,10 +128,9 @@ def _check_numbers(task: Task, recipes: list[Recipe]) -> None:
         raise UsageError(str(error)) from None
     rates = [task.learning_rate]
     if isinstance(task.learning_rate, Mapping):
-        if unknown := [str(name) for name in task.learning_rate if name not in RECIPES]:
-            raise UsageError(
-                f"learning_rate names {', '.join(unknown)}; the recipes are {', '.join(RECIPES)}"
-            )
+        known = dict.fromkeys([*RECIPES, *(recipe.name for recipe in recipes)])
+        if unknown := [str(name) for name in task.learning_rate if name not in known]:
+            raise UsageError(f"learning_rate names {', '.join(unknown)}; the recipes are {', '.join(known)}")
         if missing := [recipe.name for recipe in recipes if recipe.name not in task.learning_rate]:
             raise UsageError(f"learning_rate has no rate for {', '.join(missing)}")
         rates = list(task.learning_rate.values())

@@ -16,10 +16,12 @@ from jaxgrad._compress.schemes.threshold import threshold
 from jaxgrad._compress.schemes.top_k import top_k
 from jaxgrad._measure.traffic import Traffic
 from jaxgrad._optimizers.rmsprop import rmsprop
+from jaxgrad._optimizers.soap import scale_by_soap
 from jaxgrad._recipes.diloco import diloco
 from jaxgrad._recipes.muloco import MULOCO_EVERY, muloco
 from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, recipe_method
 from jaxgrad._recipes.shared_rmsprop import shared_rmsprop
+from jaxgrad._recipes.shared_soap import shared_soap
 from jaxgrad._share.momentum import share_adam_momentum, share_masked_momentum
 from jaxgrad._share.share import share
 from jaxgrad._timing.local_steps import local_steps
@@ -33,7 +35,9 @@ _PARTS = (
         rmsprop,
         diloco,
         muloco,
+        scale_by_soap,
         shared_rmsprop,
+        shared_soap,
         share,
         share_adam_momentum,
         share_masked_momentum,
@@ -52,6 +56,7 @@ _RMSPROP = (
     f"weight_decay={WEIGHT_DECAY}, decoupled_weight_decay=True"
 )
 _ADAMW = "optax.adamw(lr, weight_decay=0.1)"
+_DECAY_AND_RATE = "optax.add_decayed_weights(0.1)", "optax.scale_by_learning_rate(lr)"
 _WITH_ADAMW: dict[str, Any] = {"rate_factor": 0.5, "momentum": _MOMENTUM}
 
 
@@ -153,6 +158,12 @@ _FOR_COMPARISON = (
         ),
     ),
     Recipe(
+        "dense_soap",
+        _chain(_share(), f"jaxgrad.scale_by_soap(momentum={_MOMENTUM})", *_DECAY_AND_RATE),
+        **_WITH_ADAMW,
+    ),
+    Recipe("shared_soap", f'jaxgrad.shared_soap(lr, axis_name="{AXIS}")', recipe_method),
+    Recipe(
         "muloco",
         f'jaxgrad.muloco(lr, axis_name="{AXIS}")',
         lambda _: "all_to_all",
@@ -180,8 +191,7 @@ _FOR_COMPARISON = (
         "one_bit_adam",
         _chain(
             f"jaxgrad.share_adam_momentum({_with_feedback('quantize(1)')}, {_WARM_UP}, {_ON_AXIS})",
-            "optax.add_decayed_weights(0.1)",
-            "optax.scale_by_learning_rate(lr)",
+            *_DECAY_AND_RATE,
         ),
         _fewest_bytes,
         rate_factor=0.06,
@@ -209,6 +219,7 @@ _FOR_COMPARISON = (
     ),
 )
 RECIPES = {recipe.name: recipe for recipe in (*_TABLE, *_FOR_COMPARISON)}
+DENSE = ("dense", "dense_adamw", "dense_muon", "dense_soap")
 PLANNED = tuple(recipe.name for recipe in _TABLE)
 
 

@@ -101,6 +101,43 @@ def test_the_seed_decides_the_run_and_every_held_out_example_counts(capsys):
     assert first["curve"][0]["held_out_loss"] == pytest.approx(np.mean((held_out.sum(1) / 10) ** 2), rel=1e-5)
 
 
+OWN = """
+import jaxgrad, optax
+
+def mine(lr):
+    return optax.chain(jaxgrad.share(axis_name="workers"), optax.adamw(lr, weight_decay=0.1))
+
+alone, nothing, dense = optax.sgd, lambda lr: None, mine
+elsewhere = lambda lr: jaxgrad.shared_rmsprop(lr, axis_name="batch")
+"""
+
+
+@pytest.mark.slow
+def test_an_own_transformation_runs_beside_the_best_dense_recipe(capsys):
+    Path("own_tx.py").write_text(OWN)
+    rates = task("task['learning_rate'] = dict(dense_soap=1e-5, dense_adamw=0.01, mine=0.01)")
+    found = results(capsys, rates, "--recipes=dense_soap,dense_adamw", "--tx=own_tx.py:mine", "--steps=5")
+    slow, adamw, mine = found["recipes"]
+    assert (found["baseline"], mine["name"], mine["code"]) == ("dense_adamw", "mine", "mine(lr)")
+    assert (mine["curve"], mine["bytes_per_worker"]) == (adamw["curve"], adamw["bytes_per_worker"])
+    assert slow["loss_against_dense"] > mine["loss_against_dense"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("alone", "exchange nothing.*jaxgrad.share"),
+        ("nothing", "must be an optax transformation"),
+        ("dense", "rename the function"),
+        ("elsewhere", "NameError.*batch"),
+        ("missing", "no function missing"),
+    ],
+)
+def test_bad_transformations_get_one_line(capsys, name, message):
+    Path("own_tx.py").write_text(OWN)
+    assert re.search(f"--tx own_tx:{name}: .*{message}", refusal(capsys, task(), f"--tx=own_tx:{name}"))
+
+
 def test_a_run_that_diverges_says_so(capsys):
     assert main(["compare", task("task['learning_rate'] = 1e30"), "--recipes=dense", "--steps=3"]) == 0
     assert "diverged" in capsys.readouterr().out
