@@ -29,6 +29,10 @@ def by_rank(tree):
     return jax.tree.map(lambda x: "matrix" if x.ndim > 1 else "other", tree)
 
 
+def flushing(tx):
+    return optax.GradientTransformationExtraArgs(tx.init, functools.partial(tx.update, flush=True))
+
+
 COMPRESSORS = {
     "best_of": lambda: jg.best_of(3),
     "best_of_pooled": lambda: jg.best_of(4, pool=100),
@@ -63,6 +67,7 @@ SHARED = {
     "shared_rmsprop_without_decay": lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=0),
     "masked_momentum": lambda: jg.share_masked_momentum(feedback(jg.top_k(2)), axis_name=AXIS),
     "adam_momentum": lambda: jg.share_adam_momentum(feedback(jg.quantize(1)), 1, axis_name=AXIS),
+    "shared_soap_in_windows": lambda: flushing(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=1000)),
     "muloco": lambda: jg.muloco(0.1, axis_name=AXIS, every=2),
     "diloco": lambda: jg.diloco(jg.rmsprop(0.1), 2, axis_name=AXIS),
     **{f"share_{name}": lambda make=make: share(feedback(make())) for name, make in COMPRESSORS.items()},
@@ -73,7 +78,7 @@ SHARED = {
 }
 EVERY = ALONE | SHARED
 KEEPS_NOTHING = {"share", "top_k_without_feedback"}
-MOVES_TO_ANCHOR = {"local_steps", "diloco", "muloco"}
+MOVES_TO_ANCHOR = {"local_steps", "diloco", "muloco", "shared_soap_in_windows"}
 COMPRESSING = [name for name in EVERY if any(name.endswith(scheme) for scheme in COMPRESSORS)]
 
 

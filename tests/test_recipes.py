@@ -10,6 +10,9 @@ import optax
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._measure.named import Recipe
+from jaxgrad._measure.plan import bytes_per_step
+from jaxgrad._recipes.shared_soap import window_for
 from tests.workers import AXIS, Team, heavy_tailed, mesh_of, row, stacked
 
 WIDTH, STEPS = 64, 1024
@@ -82,6 +85,38 @@ def test_the_default_is_rmsprop_and_best_of_and_either_argument_keeps_top_k(work
             assert np.isclose(outputs(recipe(**given)), exact, atol=1e-6).mean() > 0.9999
 
 
+@pytest.mark.slow
+def test_shared_soap_is_soap_and_best_of():
+    grads = heavy_tailed(0, 4, 2, 64, 24)
+    by_hand = optax.chain(
+        jg.scale_by_soap(), optax.scale(-0.1), jg.share(feedback(jg.best_of(64, pool=65536)), axis_name=AXIS)
+    )
+    ours, theirs = (Team(tx, grads[0, 0], 2) for tx in (jg.shared_soap(0.1, axis_name=AXIS), by_hand))
+    for g in grads:
+        np.testing.assert_allclose(ours(g), theirs(g) - 0.01 * grads[0, 0], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_shared_soap_in_windows_takes_a_quarter_alone_and_all_together():
+    """Under a steady gradient every step of a vector is the rate, which one bit sends exactly."""
+    signs = np.sign(heavy_tailed(0, 16))
+    team = Team(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=126, weight_decay=0), 0 * signs, 2)
+    path = [team.train(np.stack([signs, 3 * signs]))[1] for _ in range(5)]
+    np.testing.assert_allclose(path, -0.1 * np.outer([0.25, 0.5, 0.75, 4, 4.25], signs), rtol=1e-4)
+
+
+@pytest.mark.parametrize("workers", [2, 4, 16, 64])
+@pytest.mark.parametrize("fewer", [100, 101, 300, 1000])
+def test_fewer_bytes_sets_the_bytes(fewer, workers):
+    recipe = Recipe(
+        "", f'jaxgrad.shared_soap(lr, axis_name="w", fewer_bytes={fewer})', every=window_for(fewer)
+    )
+    leaves = [jax.ShapeDtypeStruct((1024, 4096), jnp.float32)]
+    dense = 8 * (workers - 1) / workers * leaves[0].size
+    most = 2.6 if (fewer, workers) == (100, 2) else 1.3  # Two workers gather for half the price of four.
+    assert fewer <= dense / bytes_per_step(recipe, leaves, workers) <= most * fewer
+
+
 def schedule(count):
     return 0.1 / (1 + count)
 
@@ -96,6 +131,7 @@ def adam_momentum():
 
 WEIGHTED = {
     "shared_rmsprop": lambda: jg.shared_rmsprop(schedule, axis_name=AXIS, density=0.25, weight_decay=0.5),
+    "shared_soap": lambda: jg.shared_soap(schedule, axis_name=AXIS, weight_decay=0.5),
     "share_masked_momentum": masked_momentum,
     "share_adam_momentum": adam_momentum,
 }
@@ -213,6 +249,7 @@ def test_momentum_shows_a_nan_and_does_not_keep_it(make):
     [
         (lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=-1), "weight_decay"),
         (lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, density=0), "density"),
+        (lambda: jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=10), "fewer_bytes"),
         (lambda: jg.share_masked_momentum(jg.top_k(1), axis_name=AXIS), "error_feedback"),
         (lambda: jg.share_adam_momentum(jg.quantize(1), 0, axis_name=AXIS), "warm_up"),
     ],

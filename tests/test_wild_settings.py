@@ -70,6 +70,7 @@ def test_the_derivative_is_finite_at_a_zero_gradient():
 DECAYING = {
     "shared_rmsprop": jg.shared_rmsprop,
     "shared_soap": jg.shared_soap,
+    "shared_soap_in_windows": functools.partial(jg.shared_soap, fewer_bytes=126),
     "muloco": functools.partial(jg.muloco, every=4),
 }
 

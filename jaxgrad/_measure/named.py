@@ -21,7 +21,7 @@ from jaxgrad._recipes.diloco import diloco
 from jaxgrad._recipes.muloco import MULOCO_EVERY, muloco
 from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, recipe_method
 from jaxgrad._recipes.shared_rmsprop import shared_rmsprop
-from jaxgrad._recipes.shared_soap import shared_soap
+from jaxgrad._recipes.shared_soap import shared_soap, window_for
 from jaxgrad._share.momentum import share_adam_momentum, share_masked_momentum
 from jaxgrad._share.share import share
 from jaxgrad._timing.local_steps import local_steps
@@ -163,6 +163,12 @@ _FOR_COMPARISON = (
         **_WITH_ADAMW,
     ),
     Recipe("shared_soap", f'jaxgrad.shared_soap(lr, axis_name="{AXIS}")', recipe_method),
+    Recipe(
+        "shared_soap_1000",
+        f'jaxgrad.shared_soap(lr, axis_name="{AXIS}", fewer_bytes=1000)',
+        lambda _: "all_to_all",
+        every=window_for(1000),
+    ),
     Recipe(
         "muloco",
         f'jaxgrad.muloco(lr, axis_name="{AXIS}")',

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
 from jaxgrad._kernels.moments import blend
+from jaxgrad._trees import for_each_leaf
 
 
 class ScaleByRmspropState(NamedTuple):
@@ -144,14 +145,16 @@ def in_wide_dtype(inner: optax.GradientTransformationExtraArgs) -> optax.Gradien
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def decay_weights(weight_decay: Any) -> optax.GradientTransformation:
-    """Adds `weight_decay · params`. Unlike optax's, it needs no `params` while the decay is zero."""
+def decay_weights(weight_decay: Any, mask: Any = None) -> optax.GradientTransformation:
+    """Adds `weight_decay · params` where `mask` is true. Unlike optax's, it needs no `params` at a decay of zero."""
     rate = _checks.number("weight_decay", weight_decay, 0)
 
     def add(updates: Any, params: Any) -> Any:
         if not _checks.is_traced(rate) and rate == 0:
             return updates
         if params is not None:
+            if mask is not None:
+                params = jax.tree.map(lambda p, on: p * on, params, for_each_leaf("mask", mask, params))
             return cast_like(optax.tree.add_scale(updates, rate, params), updates)
         if not _checks.is_traced(rate):
             raise ValueError("weight_decay needs the parameters: call update(grads, state, params).")

@@ -1,6 +1,5 @@
 """MuLoCo: DiLoCo with Muon, at one bit an entry."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,27 +7,14 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
-from jaxgrad._compress.compressor import Compressor
 from jaxgrad._compress.error_feedback import error_feedback
-from jaxgrad._compress.per_leaf import per_leaf
-from jaxgrad._compress.schemes.best_of import BestOf
-from jaxgrad._compress.schemes.quantize import quantize
 from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
 from jaxgrad._optimizers.rmsprop import in_wide_dtype
 from jaxgrad._recipes.diloco import diloco
+from jaxgrad._recipes.one_bit import one_bit
 from jaxgrad._trees import for_each_leaf
 
-# One bit in place of 32, once in 32 steps, with scales rare enough to stay over 1,000×.
-MULOCO_EVERY, MULOCO_BLOCK = 32, 4096
-
-
-class _BestOfEight(BestOf):
-    """One bit an entry too, but a zero stays zero, where a sign would move a row that no worker has used."""
-
-    sparse = False  # That would add a density to the state of every model, with an embedding or without.
-
-    def __init__(self) -> None:
-        super().__init__(m=8, sum_m=8, sum_gain=1.0, pool=0)
+MULOCO_EVERY = 32
 
 
 def _muon_axes(view: Matrices | None, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
@@ -36,10 +22,6 @@ def _muon_axes(view: Matrices | None, leaf: Any) -> optax.contrib.MuonDimensionN
         return None
     own = tuple(range(len(view.stack), leaf.ndim))
     return optax.contrib.MuonDimensionNumbers(own[: view.row_axes], own[view.row_axes :])
-
-
-def _scheme(view: Matrices | None, leaf: Any) -> str:
-    return "signs" if view is None or all(view.mixed) else "table"
 
 
 def muloco(
@@ -96,7 +78,6 @@ def muloco(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         return muon_for(updates).update(updates, state, params, **extra)
 
-    schemes = {"signs": quantize(1, block_size=MULOCO_BLOCK), "table": Compressor.from_codec(_BestOfEight())}
     return diloco(
         in_wide_dtype(
             optax.GradientTransformationExtraArgs(lambda params: muon_for(params).init(params), update)
@@ -105,8 +86,6 @@ def muloco(
         axis_name=axis_name,
         outer_learning_rate=1.0,
         outer_momentum=0.6,
-        compressor=error_feedback(
-            per_leaf(schemes, functools.partial(map_matrices, _scheme, matrices)), decay=0.9
-        ),
+        compressor=error_feedback(one_bit(matrices), decay=0.9),
         method="all_to_all",
     )

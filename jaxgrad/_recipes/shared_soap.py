@@ -1,21 +1,36 @@
 """The recommended recipe."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
+from jaxgrad import _checks
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.schemes.best_of import best_of
+from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
-from jaxgrad._recipes.own_updates import POOL, share_own_updates
+from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
+from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, share_own_updates
+from jaxgrad._timing.local_steps import local_steps
+
+_ON_EVERY_STEP = 100
+# Within a window, a worker takes this part of its own steps. They are mostly noise, which only the mean takes out.
+_OWN_PART = 0.25
+
+
+def window_for(fewer_bytes: float) -> int:
+    """The steps between two exchanges."""
+    return 1 if fewer_bytes == _ON_EVERY_STEP else math.ceil(fewer_bytes / FEWER_BYTES_A_STEP)
 
 
 def shared_soap(
     learning_rate: optax.ScalarOrSchedule,
     *,
     axis_name: Hashable,
+    fewer_bytes: float = _ON_EVERY_STEP,
     weight_decay: ArrayLike | None = None,
     mask: Any = None,
     matrices: Any = "auto",
@@ -27,22 +42,41 @@ def shared_soap(
     Each worker has its own bases, and rotates its update back before the feedback, so nothing of SOAP travels. There
     is no momentum, because the residual already acts as one. Start from twice the rate that suits AdamW.
 
+    Above 100 `fewer_bytes`, the workers take local steps, and send one bit for each entry's move once in about
+    `fewer_bytes / 32` steps. Their parameters then differ within a window, so end with `flush=True`, as for
+    `local_steps`.
+
     Args:
         learning_rate: A number or a schedule.
         axis_name: The workers' axis.
+        fewer_bytes: About how many times fewer than a dense float32 all-reduce sends, from 100.
         weight_decay: As for `shared_rmsprop`: decoupled, and by default 0.1.
         mask: Which leaves decay, as in `optax.adamw`.
         matrices: How to read each leaf, as for `scale_by_soap`.
         block_size: As for `scale_by_soap`.
-        method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers.
+        method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers, and
+            with local steps.
 
     Returns:
         A transformation whose output is `share` of each worker's `−learning_rate · scale_by_soap(g)`, less
-        `learning_rate · weight_decay · params`.
+        `learning_rate · weight_decay · params`. With local steps, it is `local_steps` around a quarter of that
+        step, which the anchor takes in full.
     """
+    soap = scale_by_soap(block_size=block_size, matrices=matrices)
+    every = window_for(_checks.static_number("fewer_bytes", fewer_bytes, _ON_EVERY_STEP))
+    if every > 1:
+        shrink = decay_weights(WEIGHT_DECAY if weight_decay is None else weight_decay, mask)
+        return local_steps(
+            in_wide_dtype(optax.chain(soap, shrink, scale_by_rate(learning_rate), optax.scale(_OWN_PART))),
+            every,
+            axis_name=axis_name,
+            compressor=error_feedback(one_bit(matrices)),
+            outer=optax.scale(-1 / _OWN_PART),
+            method="all_to_all" if method == "auto" else method,
+        )
     return share_own_updates(
         "shared_soap",
-        scale_by_soap(block_size=block_size, matrices=matrices),
+        soap,
         learning_rate,
         lambda _: error_feedback(best_of(64, sum_m=16, sum_gain=1.25, pool=POOL)),
         axis_name=axis_name,
