@@ -16,6 +16,7 @@ LAYERS = [
     "_train",
     "_cluster",
     "_measure",
+    "_mesh",
     "_recipes",
     "_timing",
     "_share",

@@ -24,6 +24,11 @@ def checked(codec: Codec, result: Any, state: Any) -> tuple[Any, Any]:
     return payload, new_state
 
 
+def mean_state(states: Any, old: Any) -> Any:
+    """Of a leaf's slices. Averaged as a change, a state that no slice moved stays exactly as it was."""
+    return jax.tree.map(lambda new, old: old + jnp.mean(new - old, axis=0), states, old)
+
+
 def is_sound(payload: Any) -> Array:
     """Whether a payload's floats are finite, which a codec that overflows can spoil."""
     floats = [x for x in jax.tree.leaves(payload) if jnp.issubdtype(x.dtype, jnp.floating) and x.size]

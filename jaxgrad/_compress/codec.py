@@ -32,6 +32,7 @@ class Leaf:
     _slices: int = 1
     _summed: bool = False
     _pooled: bool = False
+    _sharded: bool = False
 
     @property
     def size(self) -> int:
@@ -52,6 +53,11 @@ class Leaf:
     def is_pool(self) -> bool:
         """Whether this is several small leaves end to end, or a slice of them."""
         return self._pooled
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the compiler may have spread the array over several devices. It must not change a result."""
+        return self._sharded
 
     def key(self, seed: ArrayLike = 0, *, per_worker: bool = True) -> Array:
         """A random key that is new for every leaf and step and, if `per_worker`, for every sender."""
@@ -130,6 +136,13 @@ class Codec(abc.ABC):
     def applies_to_leaf(self, leaf: Leaf) -> bool:
         """False sends this leaf dense."""
         return True
+
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        """Whether the codec works on this leaf without flattening it, so that each shard can stay on its device.
+
+        Otherwise a sharded leaf is gathered inside its worker to be encoded.
+        """
+        return False
 
     def decode_entries(self, payload: Any, leaf: Leaf) -> tuple[Array, Array] | None:
         """In place of `decode`: distinct int32 indices into the flat array, and their values.

@@ -11,6 +11,7 @@ from jaxgrad._compress.receive import receive
 from jaxgrad._compress.rules import ALL_DENSE, Rule, Rules
 from jaxgrad._compress.send import Turn, send
 from jaxgrad._compress.state import CompressorState, init_state
+from jaxgrad._kernels.sharded import specs_of, with_auto_axes
 
 
 class Compressor(optax.GradientTransformationExtraArgs):
@@ -43,10 +44,11 @@ class Compressor(optax.GradientTransformationExtraArgs):
 def from_rules(rules: Rules) -> Compressor:
     """The compressor that follows `rules`."""
 
-    @jax.jit
-    def run(updates: Any, state: CompressorState) -> tuple[Any, CompressorState]:
+    def steps(updates: Any, state: CompressorState) -> tuple[Any, CompressorState]:
         plan = make_plan(rules, updates, residual=state.residual)
         return receive(plan, *send(plan, updates, state, Turn()), updates, state, Turn())
+
+    run = jax.jit(lambda *args: with_auto_axes(steps, specs_of(args), *args))
 
     def init(params: Any) -> Any:
         return init_state(rules, params, lambda tree, _: make_plan(rules, tree))

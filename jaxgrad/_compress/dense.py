@@ -19,6 +19,9 @@ class Dense(Codec):
     def decode(self, payload: Array, leaf: Leaf) -> Array:
         return payload
 
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        return True
+
 
 DENSE = Dense()
 
@@ -42,6 +45,9 @@ class Predecoded(Codec):
 
     def decode(self, payload: Any, leaf: Leaf) -> Array:
         return payload[0] * self._headroom
+
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        return self.codec.keeps_shape(leaf)
 
     def times(self, payload: Any, factor: Any) -> Any:
         """The payload that stands for `factor` times as much."""

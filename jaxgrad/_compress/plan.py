@@ -13,9 +13,12 @@ from jaxgrad import _checks
 from jaxgrad._compress import wire
 from jaxgrad._compress.codec import Codec, Leaf
 from jaxgrad._compress.dense import DENSE, Predecoded
+from jaxgrad._compress.parts import InParts
 from jaxgrad._compress.rules import Feedback, Rule, Rules
 from jaxgrad._compress.slices import Slices
 from jaxgrad._dtypes import is_numeric, wide_dtype
+from jaxgrad._kernels.platforms import may_be_sharded
+from jaxgrad._kernels.sharded import FEW
 from jaxgrad._kernels.varying import varying_axes
 
 METHODS = ("auto", "psum", "all_gather", "all_to_all")
@@ -53,6 +56,13 @@ class Group:
     def is_plain(self) -> bool:
         """Whether the entries are summed as they are, with no residual. A NaN then shows by itself."""
         return self.codec is DENSE and self.feedback is None and self.collectives == ("psum",)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the leaf may be sharded, and each device keeps to its own shard of it and of its payload."""
+        leaf, is_cut_flat = self.leaf, self.slices and self.slices.flat and len(self.leaf.shape) > 1
+        fits = leaf.is_sharded and leaf.size > FEW and not (leaf.is_pool or is_cut_flat)
+        return fits and self.codec.keeps_shape(leaf)
 
     @property
     def unchecked(self) -> bool:
@@ -125,10 +135,11 @@ def make_plan(
     for (rule, kind, _), positions in members.items():
         unit = Unit(tuple(positions), tuple(jax.typeof(arrays[i]).shape for i in positions))
         alike.setdefault((rule, kind, _as_seen(unit, arrays[positions[0]])), []).append(unit)
-    groups = (
-        _group(rule, leaf, units, jax.typeof(arrays[units[0].positions[0]]).dtype, workers, method)
-        for (rule, _, leaf), units in alike.items()
-    )
+    groups = []
+    for (rule, _, leaf), units in alike.items():
+        group = _group(rule, leaf, units, jax.typeof(arrays[units[0].positions[0]]).dtype, workers, method)
+        # Leaves of one shape may be sharded differently, and would move if they were stacked.
+        groups += [dataclasses.replace(group, units=(unit,)) for unit in units] if group.in_place else [group]
     return Plan(tuple(groups), workers or 1)
 
 
@@ -136,7 +147,7 @@ def _as_seen(unit: Unit, first: Any) -> Leaf:
     shape = unit.shapes[0] if len(unit.shapes) == 1 else (sum(map(math.prod, unit.shapes)),)
     if jnp.iscomplexobj(first):
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-    return Leaf(shape, jnp.finfo(wide_dtype(first)).dtype, _pooled=len(unit.shapes) > 1)
+    return Leaf(shape, jnp.finfo(wide_dtype(first)).dtype, _pooled=len(unit.shapes) > 1, _sharded=may_be_sharded(first))
 
 
 def _group(
@@ -145,7 +156,7 @@ def _group(
     codec = rule.codec if rule.codec.applies_to_leaf(leaf) else DENSE
     is_indexed = type(codec).decode_entries is not Codec.decode_entries and not codec.decodes_elementwise
     if is_indexed and leaf.size > _LARGEST_INDEXED:
-        raise ValueError(f"A leaf of {leaf.size:,} entries is too large to index: split it, or use best_of.")
+        codec = InParts(codec, -(-2 * leaf.size // _LARGEST_INDEXED))
     slices = None
     if workers is None:
         collectives = ()

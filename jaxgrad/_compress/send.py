@@ -14,8 +14,7 @@ from jaxgrad._compress.codec import Codec, Leaf
 from jaxgrad._compress.plan import Group, Plan
 from jaxgrad._compress.slices import Slices
 from jaxgrad._compress.state import CompressorState
-from jaxgrad._dtypes import is_numeric
-from jaxgrad._kernels import batches, intake, sums
+from jaxgrad._kernels import batches, intake, sharded, sums
 
 # By the index of each group that travels in a round: floats to sum, or packed payloads.
 Message = dict[int, Any]
@@ -73,6 +72,10 @@ class Held:
             return self._call(add, position, base, *rows)
 
         return batches.fill(one, self.taken.total, finite, self._positions(), *rows)
+
+    def gathered(self, rows: Any) -> Any:
+        """The rows as the codec takes them. Its loops may not hold collectives, since workers leave them apart."""
+        return rows if self.group.in_place or not self.leaf.is_sharded else batches.each(sharded.whole, rows)
 
     def _positions(self) -> Array:
         return jnp.array([unit.positions[0] for unit in self.group.units], jnp.int32)
@@ -136,13 +139,6 @@ def _check(array: Any, residual: Array | None) -> None:
             f"An update has the shape {jnp.shape(array)} and its residual {residual.shape}. Call init on "
             "one worker's parameters, and give update one worker's state, without the worker axis."
         )
-    aval = jax.typeof(array)
-    if is_numeric(array) and aval.size and any(axis is not None for axis in aval.sharding.spec):
-        raise ValueError(
-            f"An update of type {aval} is sharded over an Explicit mesh axis, so it cannot be "
-            "flattened into a payload. Call update inside a jax.shard_map over every axis of the mesh, which "
-            "handles each shard apart, or build the mesh with axis_types of jax.sharding.AxisType.Auto."
-        )
 
 
 def _batch(group: Group, arrays: list[Any]) -> Any:
@@ -152,7 +148,7 @@ def _batch(group: Group, arrays: list[Any]) -> Any:
         x = (
             jnp.asarray(parts[0])
             if len(parts) == 1
-            else lax.concatenate([jnp.ravel(part) for part in parts], 0)
+            else lax.concatenate([jnp.ravel(sharded.whole(part)) for part in parts], 0)
         )
         return (jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x).reshape(group.leaf.shape)
 
@@ -162,10 +158,10 @@ def _batch(group: Group, arrays: list[Any]) -> Any:
 
 
 def _condensed(held: Held) -> Any:
-    codec = held.group.codec
+    codec, totals = held.group.codec, held.gathered(held.taken.total)
     if type(codec).condense_leaf is Codec.condense_leaf:
-        return held.taken.total
-    return batches.stacked(held.each(lambda leaf, x: codec.condense_leaf(x, leaf), held.taken.total))
+        return totals
+    return batches.stacked(held.each(lambda leaf, x: codec.condense_leaf(x, leaf), totals))
 
 
 def _encoded(held: Held, own: Any, states: Any, sound: Array) -> Held:
@@ -178,8 +174,8 @@ def _encoded(held: Held, own: Any, states: Any, sound: Array) -> Held:
     return dataclasses.replace(held, taken=taken, own=own, new_states=states, sound=sound)
 
 
-def _packed(payloads: Any, finite: Array) -> wire.Packed:
-    return wire.pack((payloads, finite.astype(jnp.uint8)))
+def _packed(held: Held, payloads: Any, finite: Array) -> wire.Packed:
+    return wire.pack((payloads, finite.astype(jnp.uint8)), in_place=held.group.in_place)
 
 
 def _first_part(held: Held) -> tuple[Any, Held]:
@@ -198,7 +194,7 @@ def _first_part(held: Held) -> tuple[Any, Held]:
     own, states, sound = held.once(encode, _condensed(held), held.states)
     held, finite = _encoded(held, own, states, sound), held.taken.finite & sound
     if group.collectives == ("all_gather",):
-        return _packed(
+        return _packed(held,
             held.once(lambda leaf, payload: codec.payload_to_wire(payload, leaf), own), finite
         ), held
     return (own, (~finite).astype(jnp.float32)), held
@@ -211,7 +207,7 @@ def _encode_slices(held: Held, slices: Slices) -> tuple[Any, Held]:
             f"method='all_to_all' averages a codec's state over the slices, so the state of "
             f"{type(codec).__name__} must hold only float scalars. Use method='all_gather'."
         )
-    condensed = _condensed(held) if slices.by_columns else held.taken.total
+    condensed = _condensed(held) if slices.by_columns else held.gathered(held.taken.total)
     encode = codec.encode_condensed if slices.by_columns else codec.encode
 
     def all_slices(leaf: Leaf, condensed: Any, state: Any) -> Any:
@@ -222,13 +218,11 @@ def _encode_slices(held: Held, slices: Slices) -> tuple[Any, Held]:
 
         indices = jnp.arange(slices.count, dtype=jnp.int32)
         own, packed, states, sound = jax.vmap(one)(indices, jax.tree.map(slices.split, condensed))
-        # Averaged as a change, a state that no slice moved stays exactly as it was.
-        state = jax.tree.map(lambda new, old: old + jnp.mean(new - old, axis=0), states, state)
-        return slices.side_by_side(own, leaf), packed, state, jnp.all(sound)
+        return slices.side_by_side(own, leaf), packed, calls.mean_state(states, state), jnp.all(sound)
 
     own, packed, states, sound = held.once(all_slices, condensed, held.states)
     finite = held.taken.finite & sound
-    rows = jax.vmap(lambda payloads: _packed(payloads, finite), in_axes=1)(packed)
+    rows = jax.vmap(lambda payloads: _packed(held, payloads, finite), in_axes=1)(packed)
     return rows, _encoded(held, own, states, sound)
 
 
@@ -247,9 +241,9 @@ def _sum_own_slice(held: Held, slices: Slices, rows: wire.Packed) -> tuple[Any, 
         error = sums.add(total, calls.decode(codec, payload, part), -1)
         return codec.payload_to_wire(payload, part), calls.is_sound(payload), error
 
-    own = held.each(lambda _, total: slices.take(total, me), held.taken.total)
+    own = held.each(lambda _, total: slices.take(total, me), held.gathered(held.taken.total))
     packed, sound, errors = held.once(encode_sum, own, payloads, held.states)
-    return _packed(packed, finite & sound), dataclasses.replace(held, relayed=errors)
+    return _packed(held, packed, finite & sound), dataclasses.replace(held, relayed=errors)
 
 
 def _second_sum(held: Held, first: Any) -> tuple[Any, Held]:

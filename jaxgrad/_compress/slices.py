@@ -14,24 +14,39 @@ from jaxgrad._kernels.magnitudes import pad_to_multiple
 from jaxgrad._kernels.sums import Decoded, Sparse
 
 _MOST_PADDING = 1 / 64  # Of a leaf's columns.
+# Columns that are sharded stay in place if the devices divide the turns, of which there are 8 to 64. Fewer entries than
+# this in a run would waste most of each read from memory.
+_SHORTEST_RUN = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Slices:
-    """Blocks of a leaf's columns, or else flat and interleaved, so that they are alike even if its regions are not."""
+    """The workers take turns at runs of a leaf's last axis, so that the slices are alike even if its regions are not.
+
+    Attributes:
+        flat: Whether the leaf is flattened first.
+        by_columns: Whether the codec can decode the slices' payloads side by side.
+    """
 
     count: int
+    run: int
+    flat: bool
     by_columns: bool
 
     @classmethod
     def of(cls, codec: Codec, leaf: Leaf, workers: int) -> "Slices":
         """By columns, if the codec allows it and the leaf has enough of them."""
-        fits = leaf.shape and -leaf.shape[-1] % workers <= _MOST_PADDING * leaf.shape[-1]
-        return cls(workers, bool(fits) and codec.slices_by_columns(leaf))
+        padding = -leaf.shape[-1] % workers if leaf.shape else math.inf
+        if leaf.shape and padding <= _MOST_PADDING * leaf.shape[-1] and codec.slices_by_columns(leaf):
+            columns = -(-leaf.shape[-1] // workers)
+            turns = math.gcd(columns, max(8, min(64, 2 ** (columns // _SHORTEST_RUN).bit_length() // 2)))
+            return cls(workers, columns // turns, flat=False, by_columns=True)
+        shaped = cls(workers, 1, flat=False, by_columns=False)
+        return shaped if not padding and codec.keeps_shape(shaped.part(leaf)) else cls(workers, 1, True, False)
 
     def part(self, leaf: Leaf, index: Any = 0, sender: Any = 0) -> Leaf:
         """One slice, as a worker sends it."""
-        *rows, columns = leaf.shape if self.by_columns else (leaf.size,)
+        *rows, columns = (leaf.size,) if self.flat else leaf.shape
         shape = (*rows, -(-columns // self.count))
         return dataclasses.replace(leaf, shape=shape, _slices=self.count, _slice=index, _worker=sender)
 
@@ -39,26 +54,26 @@ class Slices:
         """The workers' sum of one slice. Its index follows those of the slices, so its random numbers are its own."""
         return dataclasses.replace(self.part(leaf, self.count + owner, owner), _summed=True)
 
-    def _view(self, x: Array) -> tuple[Array, int]:
-        """The array with an axis of slices, and that axis."""
-        if self.by_columns:
-            return pad_to_multiple(x, self.count).reshape(*x.shape[:-1], self.count, -1), -2
-        return pad_to_multiple(x.ravel(), self.count).reshape(-1, self.count), -1
+    def _view(self, x: Array) -> Array:
+        """The array with axes of turns, slices and runs last."""
+        x = pad_to_multiple(x.ravel() if self.flat else x, self.count)
+        return x.reshape(*x.shape[:-1], -1, self.count, self.run)
 
     def split(self, x: Array) -> Array:
         """The slices, along a new first axis."""
-        return jnp.moveaxis(*self._view(x), 0)
+        slices = jnp.moveaxis(self._view(x), -2, 0)
+        return slices.reshape(*slices.shape[:-2], -1)
 
     def take(self, x: Array, index: Any) -> Array:
         """One slice."""
-        view, axis = self._view(x)
-        return lax.dynamic_index_in_dim(view, index, view.ndim + axis, False, allow_negative_indices=False)
+        view = self._view(x)
+        taken = lax.dynamic_index_in_dim(view, index, view.ndim - 2, False, allow_negative_indices=False)
+        return taken.reshape(*taken.shape[:-2], -1)
 
     def join(self, slices: Array, shape: tuple[int, ...]) -> Array:
         """Undoes `split`."""
-        if self.by_columns:
-            return jnp.moveaxis(slices, 0, -2).reshape(*slices.shape[1:-1], -1)[..., : shape[-1]]
-        return slices.T.ravel()[: math.prod(shape)].reshape(shape)
+        x = jnp.moveaxis(slices.reshape(*slices.shape[:-1], -1, self.run), 0, -2).reshape(*slices.shape[1:-1], -1)
+        return x[: math.prod(shape)].reshape(shape) if self.flat else x[..., : shape[-1]]
 
     def spread(self, values: Array, leaf: Leaf) -> Array:
         """One value for each slice, at each of its entries."""

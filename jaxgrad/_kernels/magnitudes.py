@@ -1,5 +1,8 @@
 """Magnitudes as unsigned integers, and reductions over them."""
 
+import math
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -39,9 +42,22 @@ def max_magnitude(x: Array) -> Array:
     return lax.bitcast_convert_type(jnp.max(by_tile, axis=-1), x.dtype)
 
 
-def sum_unit_magnitudes(x: Array) -> Array:
-    """`Σ|x|` along the last axis, for entries within [-1, 1], each rounded down to a multiple of 2^-26."""
-    fixed = (jnp.abs(_tiles(x)) * 2.0**26).astype(jnp.int32)
+def largest_magnitude(x: Array, axes: Sequence[int]) -> Array:
+    """As `max_magnitude`, along the last few axes."""
+    if platforms.may_be_sharded(x):
+        return lax.bitcast_convert_type(jnp.max(magnitude_keys(x), tuple(axes)), x.dtype)
+    return max_magnitude(_merged(x, axes))
+
+
+def _merged(x: Array, axes: Sequence[int]) -> Array:
+    return x.reshape(*x.shape[: x.ndim - len(axes)], math.prod(x.shape[i] for i in axes))
+
+
+def sum_unit_magnitudes(x: Array, axes: Sequence[int]) -> Array:
+    """`Σ|x|` along the last few axes, for entries within [-1, 1]. Each may be rounded down to a multiple of 2^-26."""
+    if platforms.may_be_sharded(x):
+        return jnp.sum(jnp.abs(x), tuple(axes))
+    fixed = (jnp.abs(_tiles(_merged(x, axes))) * 2.0**26).astype(jnp.int32)
     return jnp.sum(jnp.sum(fixed, axis=-2, dtype=jnp.int32).astype(x.dtype), axis=(-2, -1)) * 2.0**-26
 
 
@@ -60,3 +76,9 @@ def all_finite(x: Array) -> Array:
     return platforms.choose(
         cpu=lambda: jnp.sum(x - x, dtype=jnp.float32) == 0, accelerator=lambda: jnp.all(jnp.isfinite(x))
     )
+
+
+def square(x: Array) -> Array:
+    """`Σ|x|²` as a float32. As a product, a CPU sums it without storing the squares."""
+    x = x.astype(np.complex64 if jnp.iscomplexobj(x) else np.float32)
+    return platforms.choose(cpu=lambda: jnp.vdot(x, x), accelerator=lambda: jnp.sum(x.conj() * x), on=x).real

@@ -1,10 +1,24 @@
-"""Running means of a gradient."""
+"""Updating an array in its place."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad._kernels.fences import stored
+from jaxgrad._kernels.magnitudes import square
+
+
+def read(params: Any, grads: Any) -> tuple[Any, Any, Array]:
+    """Both, before the parameters are `added` to, and the gradient's norm. All else that reads them is done by then."""
+    norm = jnp.sqrt(sum((square(x) for x in jax.tree.leaves(grads)), jnp.zeros((), jnp.float32)))
+    return *stored((params, grads), norm), norm
+
+
+def added(param: Array, update: Any) -> Array:
+    """`param + update` in its dtype, and in its place."""
+    return stored((param + update).astype(param.dtype))
 
 
 def blend(old: Array, decay: Any, new: Array, weight: Any) -> Array:

@@ -5,7 +5,7 @@ Threefry costs eight times more than the rounding it would drive. Nothing here i
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -27,14 +27,17 @@ def stream(*numbers: ArrayLike) -> Array:
     return state
 
 
-def random_bits(stream: Array, count: int) -> Array:
-    """The first `count` uint32 values of a stream."""
-    return _mix(jnp.arange(count, dtype=jnp.uint32) * _GOLDEN + stream)
+def random_bits(stream: Array, *shape: int) -> Array:
+    """The first uint32 values of a stream, laid out in a shape."""
+    index = lax.broadcasted_iota(np.uint32, shape, 0)
+    for axis in range(1, len(shape)):
+        index = index * np.uint32(shape[axis]) + lax.broadcasted_iota(np.uint32, shape, axis)
+    return _mix(index * _GOLDEN + stream)
 
 
-def uniform(stream: Array, count: int) -> Array:
-    """`count` float32 values in [0, 1)."""
-    return (random_bits(stream, count) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+def uniform(stream: Array, *shape: int) -> Array:
+    """float32 values in [0, 1)."""
+    return (random_bits(stream, *shape) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
 def distinct(stream: Array, k: int, size: int) -> Array:

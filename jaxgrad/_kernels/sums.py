@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgrad._kernels import platforms
+from jaxgrad._kernels import platforms, sharded
 from jaxgrad._kernels.varying import vary_like
 
 # On a CPU, dense payloads from up to this many workers are decoded and added in one elementwise pass.
@@ -48,7 +48,13 @@ def add(base: Array, decoded: Decoded, factor: Any = 1) -> Array:
     indices, values = decoded.indices.reshape(-1, 1), (factor * decoded.values).ravel().astype(base.dtype)
     # If the entries' computation were fused in, it could read `base`, which XLA on GPU would then copy.
     indices, values = lax.optimization_barrier((indices, values))
-    return lax.scatter_add(base.ravel(), indices, values, _ENTRIES, mode="drop").reshape(base.shape)
+
+    def added_to(x: Array) -> Array:
+        return lax.scatter_add(x.ravel(), indices, values, _ENTRIES, mode="drop").reshape(x.shape)
+
+    if platforms.may_be_sharded(base):  # Every device has all the entries, so nothing needs to move.
+        return base + sharded.whole(added_to(sharded.whole(jnp.zeros_like(base))))
+    return added_to(base)
 
 
 def to_dense(entries: tuple[Array, Array], shape: tuple[int, ...]) -> Array:

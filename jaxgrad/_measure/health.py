@@ -8,21 +8,25 @@ from jax import Array
 
 from jaxgrad._compress.schemes.threshold import ThresholdState
 from jaxgrad._compress.state import CompressorState
+from jaxgrad._dtypes import widen
 from jaxgrad._timing.skip_nonfinite import SkipNonfiniteState
 from jaxgrad._trees import nodes
 
 
-def health(state: Any) -> dict[str, Array]:
+def health(state: Any, grads: Any = None) -> dict[str, Array]:
     """Reads figures on compression from one worker's optimizer state. It is safe under `jit`.
 
     It reads every residual in full, so call it now and then, and not on every step.
 
     Args:
-        state: The state of any transformation or chain, without a worker axis.
+        state: The state of any transformation or chain, without a worker axis. For that of `on_mesh`,
+            `jax.vmap(health)(state, grads)` gives each worker's figures, and sends nothing between them.
+        grads: That worker's gradients.
 
     Returns:
         float32 scalars, under those of these keys that apply:
 
+        - `gradient_norm`: the norm of `grads`.
         - `residual_norm`: the norm of what error feedback has not sent yet.
         - `update_norm`: the norm of its last input. For a large leaf under `best_of`, an accelerator
             estimates it from an even grid of some 16,000 entries.
@@ -36,7 +40,7 @@ def health(state: Any) -> dict[str, Array]:
     skipped = [node.skipped for node in nodes(state, SkipNonfiniteState)]
     if any(jnp.ndim(count) for count in [*skipped, *(node.count for node in compressors)]):
         raise ValueError("state has a worker axis: use jax.vmap(jaxgrad.health)(state), or unreplicate it.")
-    figures = {}
+    figures = {} if grads is None else {"gradient_norm": optax.tree.norm(widen(grads))}
     if with_feedback := [node for node in compressors if node.update_norm is not None]:
         residual = optax.tree.norm([node.residual for node in with_feedback])
         update = optax.tree.norm([node.update_norm for node in with_feedback])

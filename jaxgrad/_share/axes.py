@@ -26,27 +26,20 @@ def worker_count(axis_name: Hashable) -> int:
         return math.prod(lax.axis_size(name) for name in names(axis_name))
     except NameError as error:
         raise NameError(
-            f"axis_name={axis_name!r} is not bound. Call update inside jax.shard_map over a mesh with that axis, "
-            "or inside jax.pmap or jax.vmap with that axis_name. jaxgrad.data_parallel does it for you."
+            f"axis_name={axis_name!r} is not bound. Under plain jit, wrap the transformation in jaxgrad.on_mesh with "
+            "the same axis_name. Or call update inside jax.shard_map over a mesh with that axis, or inside jax.pmap "
+            "or jax.vmap with that axis_name. jaxgrad.data_parallel does it for you."
         ) from error
 
 
-def _is_tracked(name: Hashable) -> bool:
-    """Whether this is an axis of a `shard_map` with its checks on."""
-    return name in varying_axes(lax.axis_index(name))
+def is_tracked(axis_name: Hashable) -> bool:
+    """Whether these are axes of a `shard_map` with its checks on."""
+    return set(names(axis_name)) <= varying_axes(lax.axis_index(axis_name))
 
 
 def all_gather(x: Array, axis_name: Hashable) -> Array:
     """Every worker's `x`, stacked, and known to be the same on all of them."""
-    tracked = all(map(_is_tracked, names(axis_name)))
-    return lax.all_gather(x, axis_name, to="invarying" if tracked else "varying")
-
-
-def all_to_all(rows: Array, axis_name: Hashable) -> Array:
-    """This worker's row of every worker's `rows`."""
-    # Under `vmap`, JAX gets the shape wrong unless the rows depend on the worker. The compiler drops this select.
-    own = jnp.where(True, rows, lax.axis_index(axis_name).astype(rows.dtype))
-    return lax.all_to_all(own, axis_name, 0, 0)
+    return lax.all_gather(x, axis_name, to="invarying" if is_tracked(axis_name) else "varying")
 
 
 def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict[str, Any]) -> None:
@@ -57,7 +50,7 @@ def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict
     leaves = [x for x in jax.tree.leaves(updates) if is_numeric(x) and jnp.size(x)]
     for name in axis_names:
         worker_count(name)
-        if leaves and _is_tracked(name) and name not in varying_axes(leaves):
+        if leaves and is_tracked(name) and name not in varying_axes(leaves):
             raise ValueError(
                 f"These updates are already the same on every worker of {name!r}. Under shard_map, the gradient "
                 "of replicated parameters arrives summed, by a hidden dense all-reduce. Differentiate with "
@@ -66,14 +59,20 @@ def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict
             )
 
 
-def exchanged_over(jaxpr: Any) -> tuple[Hashable, ...]:
+def holds_collective(jaxpr: Any) -> bool:
+    """Whether a traced function waits for other devices."""
+    return bool(exchanged_over(jaxpr, (*_EXCHANGES, "pmax", "pmin", "pbroadcast", "ragged_all_to_all")))
+
+
+def exchanged_over(jaxpr: Any, kinds: tuple[str, ...] = _EXCHANGES) -> tuple[Hashable, ...]:
     """The axes, bound outside it, over which a traced function exchanges values."""
     found: dict[Hashable, None] = {}
     for equation in jaxpr.eqns:
-        if equation.primitive.name.startswith(_EXCHANGES):
+        if equation.primitive.name.startswith(kinds):
             axes = names(equation.params.get("axis_name", equation.params.get("axes")))
             found.update((axis, None) for axis in axes if not isinstance(axis, int))
-        elif equation.primitive.name != "shard_map":
+        else:
+            own = equation.params.get("manual_axes", equation.params.get("newly_manual_axes", ()))
             for inner in core.jaxprs_in_params(equation.params):
-                found.update(dict.fromkeys(exchanged_over(inner)))
+                found.update((axis, None) for axis in exchanged_over(inner, kinds) if axis not in own)
     return tuple(found)

@@ -15,6 +15,7 @@ from jaxgrad._compress.receive import receive
 from jaxgrad._compress.rules import Rules
 from jaxgrad._compress.send import Turn, relay, send
 from jaxgrad._compress.state import CompressorState, init_state
+from jaxgrad._kernels.sharded import specs_of, with_auto_axes
 from jaxgrad._share import axes
 from jaxgrad._share.exchange import exchange
 from jaxgrad._share.weights import as_weight, total_weight
@@ -26,7 +27,7 @@ def share(
     """Returns the mean of what the workers sent, bit-identical on every worker.
 
     Before the optimizer in a chain it shares gradients, and after it, updates. With `update(..., weight=w)` the
-    mean is weighted. The number of collectives does not grow with the number of leaves.
+    mean is weighted. Unless leaves are sharded, the number of collectives does not grow with theirs.
 
     With `"all_to_all"`, selection is within each slice, and a `k` is divided among the slices, rounded up. The second
     compression's error joins the residual of the worker that made it, so nothing is lost and the state does not
@@ -37,7 +38,7 @@ def share(
 
     Args:
         compressor: What is sent. None sends every entry, in at least float32.
-        axis_name: The workers' axis under `shard_map`, `pmap` or `vmap`.
+        axis_name: The workers' axis under `on_mesh`, `shard_map`, `pmap` or `vmap`.
         reduce: `"mean"` or `"sum"`.
         method: `"psum"` for payloads that add; `"all_gather"` for any, with traffic that grows with the workers;
             `"all_to_all"` for traffic that stays flat, at the price of a second compression. `"auto"` picks
@@ -77,7 +78,7 @@ class Sharing:
         _checks.axis_name(axis_name)
         check_method(*choose(1))
         self._choose, self._axis_name, self._mean = choose, axis_name, mean
-        self.run = jax.jit(self._run)
+        self.run = jax.jit(lambda *args: with_auto_axes(self._run, specs_of(args[:2]), *args))
 
     def init(self, params: Any) -> Any:
         """The state before the first update."""

@@ -32,6 +32,11 @@ class LocalStepsState(NamedTuple):
     exchange: CompressorState
 
 
+def has_window(state: Any) -> bool:
+    """Whether an optimizer's state has a window, open or not."""
+    return any(nodes(state, (AccumulateState, LocalStepsState)))
+
+
 def open_window(state: Any) -> Array | None:
     """Whether any window in an optimizer's state holds calls, or None if the state has no window."""
     flags = [window.count > 0 for window in nodes(state, (AccumulateState, LocalStepsState))]

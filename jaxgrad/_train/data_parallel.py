@@ -1,38 +1,27 @@
 """The jitted multi-device `init` and `step`."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad import _checks
-from jaxgrad._kernels import blocks
-from jaxgrad._share.inner import select
-from jaxgrad._timing.window import open_window
+from jaxgrad._kernels import sharded
+from jaxgrad._mesh.gradient import value_and_grad
+from jaxgrad._mesh.transformation import OnMeshState, mapped
+from jaxgrad._mesh.workers import Workers, is_key
+from jaxgrad._timing.window import has_window
+from jaxgrad._train.applying import applying
 from jaxgrad._train.batches import Uneven, batch_size
-from jaxgrad._train.gradient import Objective, Result
-from jaxgrad._train.layout import Layout, TrainState
-from jaxgrad._train.replicate import add_axis, drop_axis, is_key, put, worker_mesh
-
-
-class Metrics(NamedTuple):
-    """What a step reports.
-
-    Attributes:
-        loss: The weighted mean of the workers' losses, before the update.
-        aux: The loss's auxiliary output, or None. Scalars are averaged like the loss. Larger arrays do not
-            travel: they get a leading axis with one entry a device.
-    """
-
-    loss: jax.Array
-    aux: Any
+from jaxgrad._train.gradient import Objective
+from jaxgrad._train.layout import Metrics, TrainState
+from jaxgrad._train.replicate import copies, put, worker_mesh
 
 
 class DataParallel(NamedTuple):
@@ -52,7 +41,7 @@ def data_parallel(
     weight_fn: Callable[[Any], Any] | None = None,
     shard_params: bool = False,
 ) -> DataParallel:
-    """Builds the `init` and `step` that train one model on many devices.
+    """Builds the `init` and `step` that train one model on many devices, from `value_and_grad` and `on_mesh`.
 
     Each worker differentiates the loss on its part of the batch and hands its own gradient to `tx`, which
     alone decides what crosses between workers. The step adds one all-reduce of a few scalars, for `Metrics`.
@@ -78,8 +67,8 @@ def data_parallel(
         weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of real tokens.
             By default it is the number of examples. A worker of weight 0 is ignored, even if its loss is NaN.
         shard_params: Whether to shard parameters and optimizer state among each worker's devices (FSDP).
-            `tx` then sees one shard of each leaf. A leaf is split along its first dimension that divides evenly,
-            and stays whole if none does.
+            It changes no result. A leaf is split along its first dimension that divides evenly, and stays whole if
+            none does.
 
     Returns:
         The named pair `(init, step)`.
@@ -96,133 +85,82 @@ def data_parallel(
     _checks.transformation("tx", tx)
     if weight_fn is not None and not callable(weight_fn):
         raise TypeError(f"weight_fn must be a function of a batch, got {type(weight_fn).__name__}.")
-    layout = Layout(worker_mesh(mesh, axis_name), axis_name, shard_params)
-    if shard_params and not layout.within:
+    workers = Workers.of(worker_mesh(mesh, axis_name), axis_name)
+    if shard_params and not workers.within:
         raise ValueError(
             f"shard_params needs a mesh with a second axis, beside {axis_name!r}, to shard over."
         )
-    program = _Program(Objective(loss_fn, has_aux, weight_fn), optax.with_extra_args_support(tx), layout)
+    program = _Program(Objective(loss_fn, has_aux, weight_fn, workers.auto, shard_params), tx, workers)
     return DataParallel(program.init, jax.jit(program.step, donate_argnames="state"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
     objective: Objective
-    tx: optax.GradientTransformationExtraArgs
-    layout: Layout
+    tx: optax.GradientTransformation
+    workers: Workers
+
+    def _on_mesh(self, tx: optax.GradientTransformation, workers: Workers) -> optax.GradientTransformationExtraArgs:
+        return mapped(tx, workers, per_worker=True, whole=not self.objective.shard_params)
 
     def init(self, params: Any, *, model_state: Any = None, key: Any = None) -> TrainState:
         """Gives every worker a copy of `params`, `model_state` and `key`, and a fresh optimizer state."""
-        layout, mesh = self.layout, self.layout.mesh
-        self._warn_if_nothing_is_shared(params)
-        dims = layout.split_dims([jnp.shape(x) for x in jax.tree.leaves(params)])
-        specs = layout.param_specs(params, dims)
-        params = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), params, specs)
-        rest = jax.tree.map(lambda x: put(x, NamedSharding(mesh, P())), (model_state, _key_data(key)))
+        workers, rest = self.workers, (model_state, _key_data(key))
 
-        def on_device(params: Any, rest: Any) -> TrainState:
-            return TrainState(jnp.zeros((), jnp.int32), *add_axis((params, self.tx.init(params), *rest)))
+        def spec(x: Any) -> P:
+            return P(*workers.first_dividing(jnp.shape(x))) if self.objective.shard_params else P()
 
-        out_specs = layout.state_specs(params, dims)
-        mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P()), out_specs=out_specs)
-        return jax.jit(mapped)(params, rest)
+        specs = jax.tree.map(spec, params), jax.tree.map(lambda _: P(), rest)
+        params, rest = copies((params, rest), specs, workers)
+        opt_state: Any = self._on_mesh(self.tx, workers).init(params)
+        return TrainState(put(jnp.zeros((), jnp.int32), NamedSharding(workers.mesh, P())), params, opt_state.inner, *rest)
 
     def step(self, state: TrainState, batch: Any, *, flush: Any = False) -> tuple[TrainState, Metrics | None]:
         """Trains on one batch, or with `batch=None` and `flush=True` only ends the open window."""
-        layout, mesh = self.layout, self.layout.mesh
         self._check(state, batch, flush)
-        dims = layout.split_dims([x.shape[1:] for x in jax.tree.leaves(state.params)])
-        specs = layout.state_specs(state.params, dims)
-        if batch is None:
-            only_flush = jax.shard_map(
-                lambda state, flush: self._flush(state, flush, dims),
-                mesh=mesh,
-                in_specs=(specs, P()),
-                out_specs=specs,
-            )
-            return only_flush(state, flush), None
-
-        devices = P(mesh.axis_names)
-        batch_specs = jax.tree.map(lambda x: devices if x.ndim else P(), batch)
-        if mesh.explicit_axes:
-            batch = jax.tree.map(
-                lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), batch, batch_specs
-            )
-        train = jax.shard_map(
-            lambda state, batch, extra: self._train(state, batch, extra, dims),
-            mesh=mesh,
-            in_specs=(specs, batch_specs, P()),
-            out_specs=(specs, P(), devices),
+        workers, extra = self.workers, {} if flush is False else {"flush": flush}
+        specs = jax.tree.map(lambda x: workers.typed(workers.names, *jax.typeof(x).sharding.spec[1:]), state[1:])
+        results = TrainState(P(), *specs), P(), workers.typed(workers.mesh.axis_names), workers.typed(workers.names)
+        run = jax.jit(self._flush if batch is None else self._train)
+        state, means, arrays, norms = sharded.with_auto_axes(
+            run, results, state, batch, extra, mesh=workers.mesh.abstract_mesh
         )
-        state, means, arrays = train(state, batch, {} if flush is False else {"flush": flush})
         merged = jax.tree.map(lambda a, b: b if a is None else a, means, arrays, is_leaf=lambda x: x is None)
-        return state, merged
+        return state, None if batch is None else Metrics.tree_unflatten(None, (*merged, norms))
 
-    def _train(
-        self, state: TrainState, batch: Any, extra: dict[str, Any], dims: list[int | None]
-    ) -> tuple[TrainState, Metrics, Metrics]:
-        layout = self.layout
-        params, (opt_state, model_state, key) = blocks.read(state.params), drop_axis(state[2:])
-        if key is not None:
-            key = jax.random.fold_in(jax.random.wrap_key_data(key), state.step)
-            key = jax.random.fold_in(key, lax.axis_index(layout.mesh.axis_names))
-        result = self.objective(layout.per_device(layout.gather(params, dims)), batch, model_state, key)
-        reported = _average(Metrics(result.loss, result.aux), result.weight, layout)
-        if layout.within:
-            result = self._merge_within(result, dims)
-        # Equal weights change nothing in one exchange, but batches of different sizes can meet in a window.
-        if not isinstance(result.weight, float) or open_window(opt_state) is not None:
-            extra = {**extra, "weight": result.weight}
-        state = self._apply(state, params, result.grads, dims, extra)
-        step = optax.safe_increment(state.step)
-        return state._replace(step=step, model_state=add_axis(result.model_state)), *reported
+    def _train(self, state: TrainState, batch: Any, extra: dict[str, Any]) -> Any:
+        objective, workers = self.objective, self.workers.auto
+        share, sizes = objective.shares(batch, state.key, state.step)
+        loss_fn = functools.partial(objective, sizes)
+        grad_fn = value_and_grad(loss_fn, workers.mesh, axis_name=workers.names, has_aux=True, per_worker_params=True)
+        (loss, *model_state, aux), grads = grad_fn(state.params, share, weight=share.weight, model_state=state.model_state)
+        # JAX's gradient of a complex parameter is the conjugate of the direction that optax descends.
+        grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+        weight = share.weight
+        if weight is None and has_window(state.opt_state):  # Batches of different sizes can meet in a window.
+            weight = float(sizes[0] * workers.mesh.size // workers.count)
+        state, norms = self._apply(applying(self.tx), state, grads, weight=weight, **extra)
+        state = state._replace(step=optax.safe_increment(state.step), model_state=next(iter(model_state), None))
+        means = jax.tree.map(lambda x: None if x.ndim else x, (loss, aux))
+        return state, means, jax.tree.map(lambda x: objective.in_mesh_order(x) if x.ndim else None, (loss, aux)), norms
 
-    def _flush(self, state: TrainState, flush: jax.Array, dims: list[int | None]) -> TrainState:
-        # With no open window, a call of `tx` could still move the parameters, by momentum or a residual.
-        is_open = open_window(drop_axis(state.opt_state))
-        if is_open is None:
-            return state
-        before = drop_axis(state.params)
-        flushed = self._apply(
-            state, before, jax.tree.map(jnp.zeros_like, before), dims, {"weight": 0.0, "flush": True}
-        )
-        params, opt_state = select(is_open & flush, flushed[1:3], state[1:3])
-        return state._replace(params=self.layout.agree_within(params, dims), opt_state=opt_state)
+    def _flush(self, state: TrainState, _: None, extra: dict[str, Any]) -> Any:
+        zeros = jax.tree.map(jnp.zeros_like, state.params)
+        step = jax.lax.with_sharding_constraint(state.step, NamedSharding(self.workers.auto.mesh, P()))
+        state, _ = self._apply(applying(self.tx, only_flush=True), state._replace(step=step), zeros, **extra)
+        return state, None, None, None
 
-    def _apply(
-        self, state: TrainState, params: Any, grads: Any, dims: list[int | None], extra: dict[str, Any]
-    ) -> TrainState:
-        layout = self.layout
-        grads, seen = layout.per_device((grads, params)) if layout.shard_params else (grads, params)
-        updates, opt_state = self.tx.update(grads, drop_axis(state.opt_state), seen, **extra)
-        params = jax.tree.map(blocks.add, state.params, params, updates)
-        return state._replace(params=layout.agree_within(params, dims), opt_state=add_axis(opt_state))
-
-    def _merge_within(self, result: Result, dims: list[int | None]) -> Result:
-        """Turns the results of a worker's devices into that worker's."""
-        layout = self.layout
-        if isinstance(result.weight, float):
-            weight = result.weight * lax.axis_size(layout.within)
-            fraction = result.weight / weight
-        else:
-            weight = lax.psum(layout.per_device(result.weight), layout.within)
-            fraction = jnp.where(weight == 0, 1 / lax.axis_size(layout.within), result.weight / weight)
-
-        def merge(x: jax.Array) -> jax.Array:
-            if jnp.issubdtype(x.dtype, jnp.inexact):
-                return layout.mean_within(layout.per_device(x), [None], fraction)
-            return layout.first_within(x)
-
-        grads = layout.mean_within(result.grads, dims, fraction)
-        return result._replace(
-            grads=grads, model_state=jax.tree.map(merge, result.model_state), weight=weight
-        )
+    def _apply(self, tx: optax.GradientTransformation, state: TrainState, grads: Any, **extra: Any) -> Any:
+        before: Any = OnMeshState((state.opt_state, jnp.zeros(self.workers.count, jnp.float32)))
+        result: Any = self._on_mesh(tx, self.workers.auto).update(grads, before, state.params, **extra)
+        params, ((opt_state, norms),) = result
+        return state._replace(params=params, opt_state=opt_state), norms
 
     def _check(self, state: Any, batch: Any, flush: Any) -> None:
-        mesh = self.layout.mesh
+        mesh = self.workers.mesh
         if not isinstance(state, TrainState):
             raise TypeError(f"state must be the TrainState that init returns, got {type(state).__name__}.")
-        workers = mesh.shape[self.layout.axis_name]
+        workers = self.workers.count
         if any(x.shape[:1] != (workers,) for x in jax.tree.leaves(state.params)):
             raise ValueError(
                 f"state.params must have a leading axis of {workers} workers. Make the state with this "
@@ -237,19 +175,6 @@ class _Program:
                 f"{mesh.size}, or jaxgrad.fit, which takes batches of any size."
             )
 
-    def _warn_if_nothing_is_shared(self, params: Any) -> None:
-        if self.layout.mesh.shape[self.layout.axis_name] == 1:
-            return
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), params)
-        try:
-            jax.eval_shape(lambda p: self.tx.update(p, self.tx.init(p), p), shapes)
-        except NameError:
-            return  # It needs a mapped axis.
-        warnings.warn(
-            "tx exchanges nothing, so each worker will train a model of its own. Chain it with "
-            f"jaxgrad.share(axis_name={self.layout.axis_name!r}), or use jaxgrad.shared_rmsprop.",
-            stacklevel=3,
-        )
 
 
 def _key_data(key: Any) -> jax.Array | None:
@@ -260,14 +185,3 @@ def _key_data(key: Any) -> jax.Array | None:
     if jnp.shape(data) != default.shape or jnp.result_type(data) != default.dtype:
         raise TypeError(f"key must be one key of JAX's default kind, such as jax.random.key(0), got {key!r}.")
     return data
-
-
-def _average(metrics: Metrics, weight: Any, layout: Layout) -> tuple[Metrics, Metrics]:
-    """Returns the means of the scalars, which travel as one buffer, and apart from them the other arrays."""
-    scalars, treedef = jax.tree.flatten(jax.tree.map(lambda x: None if x.ndim else x, metrics))
-    dtype = jnp.result_type(jnp.float32, *scalars)
-    packed = jnp.stack([jnp.asarray(x, dtype) for x in layout.per_device([*scalars, jnp.ones((), dtype)])])
-    sums = lax.psum(packed * weight, layout.mesh.axis_names)
-    means = sums[:-1] / jnp.where(sums[-1] == 0, 1, sums[-1])
-    means = [mean if jnp.iscomplexobj(x) else mean.real for mean, x in zip(means, scalars, strict=True)]
-    return treedef.unflatten(means), jax.tree.map(lambda x: x[None] if x.ndim else None, metrics)

@@ -15,7 +15,7 @@ from typing import Any
 
 from jaxgrad._train.processes import gather, on_first_process
 
-FORMAT_VERSION = 1  # Each step up needs an entry in `migrations.MIGRATIONS`.
+FORMAT_VERSION = 2  # Each step up needs an entry in `migrations.MIGRATIONS`.
 MANIFEST = "jaxgrad.json"
 ARRAYS = "arrays"
 

@@ -12,16 +12,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad._checks import is_integer
+from jaxgrad._mesh.workers import AxisName, Workers, add_axis, axes_of, drop_axis, is_key
 
 
-def worker_mesh(mesh: Mesh | int | None, axis_name: str) -> Mesh:
+def worker_mesh(mesh: Mesh | int | None, axis_name: AxisName) -> Mesh:
     """Returns the mesh that a public `mesh` argument stands for."""
     if isinstance(mesh, Mesh):
-        if axis_name not in mesh.axis_names:
-            raise ValueError(
-                f"axis_name={axis_name!r} is not an axis of the mesh. Pass one of {mesh.axis_names}."
-            )
-        return mesh
+        return Workers.of(mesh, axis_name).mesh
+    if isinstance(axis_name, tuple):
+        raise ValueError(f"axis_name={axis_name!r} names several axes, so pass a mesh that has them.")
     devices = jax.devices()
     if mesh is not None:
         if not is_integer(mesh):
@@ -36,11 +35,6 @@ def worker_mesh(mesh: Mesh | int | None, axis_name: str) -> Mesh:
             raise ValueError(f"mesh={mesh} must be a multiple of the {jax.process_count()} processes.")
         devices = [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
     return Mesh(np.array(devices), (axis_name,))
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether a leaf is a typed random key, which NumPy cannot hold."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def through_key_data(fn: Callable[[Any], Any], key: jax.Array) -> jax.Array:
@@ -62,36 +56,38 @@ def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(first.shape, sharding, first.__getitem__)
 
 
-def add_axis(tree: Any) -> Any:
-    """Turns one worker's tree into its block of a `shard_map` output."""
-    # A weak type would turn strong in the first step, and compile the second one again.
-    return jax.tree.map(lambda x: (x if is_key(x) else jnp.asarray(x, jnp.result_type(x)))[None], tree)
-
-
-def drop_axis(tree: Any) -> Any:
-    """Turns a block of a `shard_map` input into one worker's tree."""
-    return jax.tree.map(lambda x: x[0], tree)
-
-
-def replicate(tree: Any, mesh: Mesh | int | None = None, *, axis_name: str = "workers") -> Any:
+def replicate(tree: Any, mesh: Mesh | int | None = None, *, axis_name: AxisName = "workers") -> Any:
     """Gives every worker its own copy of a tree, along a new leading axis.
 
-    The result suits `jax.pmap`, and `jax.shard_map` with `P(axis_name)`. It shares no buffer with `tree` or
-    between leaves, so it can be donated. With many processes, all call this and get the first one's values.
+    The result suits `on_mesh`, `jax.pmap`, and `jax.shard_map` with `P(axis_name)`. An array that is sharded within
+    the mesh's workers stays so. It shares no buffer with `tree` or between leaves, so it can be donated. With many
+    processes, all call this and get the first one's values.
 
     Args:
         tree: Parameters, optimizer state, or any other pytree of arrays.
         mesh: A mesh, or a number of workers. By default every device is a worker.
-        axis_name: The mesh's axis of workers.
+        axis_name: The mesh's axis of workers, or a tuple of several.
 
     Returns:
         The tree with leaves of shape `(workers, *shape)`, each worker's slice on its own device.
     """
-    mesh = worker_mesh(mesh, axis_name)
-    tree = jax.tree.map(lambda x: put(x, NamedSharding(mesh, P())), tree)
-    mapped = jax.shard_map(add_axis, mesh=mesh, in_specs=P(), out_specs=P(axis_name))
+    workers = Workers.of(worker_mesh(mesh, axis_name), axis_name)
+
+    def kept(leaf: Any) -> P:
+        sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+        spec = sharding.spec if isinstance(sharding, NamedSharding) and sharding.mesh.shape == workers.mesh.shape else ()
+        return P(*(tuple(name for name in axes_of(entry) if name in workers.within) or None for entry in spec))
+
+    return copies(tree, jax.tree.map(kept, tree), workers)
+
+
+def copies(tree: Any, specs: Any, workers: Workers) -> Any:
+    """`replicate`, with each copy sharded within its worker by `specs`."""
+    mesh, with_axis = workers.mesh, jax.tree.map(lambda spec: P(workers.axis_name, *spec), specs)
+    tree = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), tree, specs)
+    mapped = jax.shard_map(add_axis, mesh=mesh, in_specs=(specs,), out_specs=with_axis)
     # XLA returns an empty leaf unsplit, which pmap refuses. The other leaves do not move.
-    return jax.device_put(jax.jit(mapped)(tree), NamedSharding(mesh, P(axis_name)))
+    return jax.device_put(jax.jit(mapped)(tree), jax.tree.map(lambda spec: NamedSharding(mesh, spec), with_axis))
 
 
 def unreplicate(tree: Any) -> Any:

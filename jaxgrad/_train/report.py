@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxgrad._measure.health import health
-from jaxgrad._train.data_parallel import Metrics
-from jaxgrad._train.layout import TrainState
-from jaxgrad._train.replicate import drop_axis
+from jaxgrad._mesh.workers import drop_axis
+from jaxgrad._train.layout import Metrics, TrainState
 
 
 class Report:
@@ -48,8 +49,11 @@ class Report:
 
     @functools.cached_property
     def health(self) -> dict[str, float]:
-        """`jaxgrad.health` of this process's first device. It reads whole residuals, so read it seldom."""
-        return {name: float(value) for name, value in local_health(self.state).items()}
+        """`jaxgrad.health` of this process's first worker. It reads whole residuals, so read it seldom."""
+        figures = {name: float(value) for name, value in local_health(self.state).items()}
+        if (norms := getattr(self._result, "gradient_norm", None)) is not None:
+            figures["gradient_norm"] = float(np.asarray(norms.addressable_data(0))[0])
+        return figures
 
     def stop(self) -> None:
         """Ends the run as if the data had ended."""
@@ -70,11 +74,30 @@ class Listener:
 
 
 def local_health(state: TrainState) -> dict[str, jax.Array]:
-    """Starts to measure one device's health, with no collective, so that one process may do so alone."""
+    """Starts to measure one worker's health, with no collective, so that one process may do so alone.
+
+    If the worker's residuals are sharded over other processes too, this one's shards stand for the rest.
+    """
+    leaves, structure = jax.tree.flatten(state.opt_state)
     with jax.set_mesh(None):  # A mesh that the program has set would claim all its devices.
-        return _health_of_block(jax.tree.map(lambda x: x.addressable_data(0), state.opt_state))
+        return _health_of_blocks(structure.unflatten(map(_first_block, leaves)))
+
+
+def _first_block(x: jax.Array) -> jax.Array:
+    """The first worker's part of an array. `health` reads only the norm of a sharded one, so that stands in for it."""
+    first = x.addressable_shards[0]
+    if first.data.shape[1:] == x.shape[1:] or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return first.data
+    own = {str(each.index): each.data for each in x.addressable_shards if each.index[0] == first.index[0]}
+    norms = jax.device_put([_norm(data) for data in own.values()], first.device)
+    return _norm(jnp.stack(norms))[None] * math.sqrt(x.size / len(x) / (first.data.size * len(own)))
 
 
 @jax.jit
-def _health_of_block(opt_state: Any) -> dict[str, jax.Array]:
+def _norm(x: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(x.ravel())
+
+
+@jax.jit
+def _health_of_blocks(opt_state: Any) -> dict[str, jax.Array]:
     return health(drop_axis(opt_state))

@@ -50,12 +50,13 @@ def resize(
             continue
         value = read(i)
         if np.ndim(leaf):
-            merged = _merge(value.reshape(old, -1, *value.shape[1:]), weights.get(i))
+            merged = merge(value.reshape(old, -1, *value.shape[1:]), weights.get(i))
             value = np.broadcast_to(merged, (new, *merged.shape)).reshape(-1, *value.shape[1:])
         yield i, value
 
 
-def _merge(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def merge(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Along the first axis: the mean of floats that differ, and the first of anything else."""
     if not jnp.issubdtype(values.dtype, jnp.inexact):
         return values[0]
     wide = np.complex128 if np.iscomplexobj(values) else np.float64

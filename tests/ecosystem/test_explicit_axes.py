@@ -44,13 +44,6 @@ def shared(compressor, mesh, axis_names):
     return jax.jit(jax.shard_map(on_worker, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=axis_names))
 
 
-@pytest.mark.parametrize("compressor", [None, jg.top_k(1)], ids=["dense", "top_k"])
-def test_a_leaf_on_an_explicit_axis_is_an_error_that_names_the_fixes(compressor):
-    mesh, x = on_mesh(AxisType.Explicit)
-    with pytest.raises(ValueError, match=r"Explicit.*shard_map.*AxisType\.Auto"):
-        shared(compressor, mesh, {AXIS})(x)
-
-
 def largest(x):
     magnitudes = np.abs(x)
     return np.where(magnitudes == magnitudes.max(axis=(1, 2), keepdims=True), x, 0)
@@ -62,6 +55,17 @@ def test_with_every_axis_mapped_each_shard_is_compressed():
     np.testing.assert_allclose(np.asarray(shared(jg.top_k(1), mesh, {AXIS, "model"})(x))[0], expected)
 
 
-def test_with_auto_axes_the_whole_leaf_is_compressed():
-    mesh, x = on_mesh(AxisType.Auto)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_with_only_the_workers_mapped_the_whole_leaf_is_compressed(axis_type):
+    mesh, x = on_mesh(axis_type)
     np.testing.assert_allclose(np.asarray(shared(jg.top_k(1), mesh, {AXIS})(x))[0], largest(X).mean(axis=0))
+
+
+@pytest.mark.parametrize("mesh_is_set", [True, False])
+@pytest.mark.parametrize("compressor", [jg.top_k(3), jg.best_of(2), jg.quantize(4), jg.low_rank(1)])
+def test_a_compressor_takes_a_leaf_on_explicit_axes(compressor, mesh_is_set):
+    tx, (mesh, x) = jg.error_feedback(compressor), on_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh if mesh_is_set else None):
+        out = two_updates(tx, x)
+    assert out.sharding.spec == SPEC
+    np.testing.assert_allclose(out, two_updates(tx, X), atol=1e-4)

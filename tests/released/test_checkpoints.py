@@ -16,7 +16,7 @@ def restored(name):
     return jaxgrad.restore(runs.FOLDER / name, trainer(name).init(runs.initial()))
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize("name", [name for name in runs.RUNS if name not in runs.SHARDED])
 def test_every_saved_value_comes_back(name):
     _, forms, expected = trajectory.read(f"{name}-saved", runs.VALUES)
     leaves = trajectory.by_path(restored(name))
@@ -24,8 +24,44 @@ def test_every_saved_value_comes_back(name):
     assert not trajectory.differences(trajectory.digests(leaves), expected, tolerance=0)
 
 
+@pytest.mark.parametrize("name", runs.SHARDED)
+def test_each_devices_state_comes_back_as_its_shard(name):
+    _, forms, saved = trajectory.read(f"{name}-saved", runs.VALUES)
+    state, checked = restored(name), 0
+    assert list(trajectory.by_path(state)) == list(forms)
+    for path, x in jax.tree.leaves_with_path(state):
+        path = jax.tree_util.keystr(path)
+        if not path.startswith(".opt_state"):
+            np.testing.assert_array_equal(trajectory.digest(np.asarray(x)), saved[path])
+        elif x.ndim > 1 and ".codec" not in path:
+            shards = sorted(x.addressable_shards, key=lambda shard: shard.device.id)
+            np.testing.assert_array_equal(np.ravel([shard.data for shard in shards]), saved[path])
+            checked += 1
+    assert checked >= 9
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", runs.PINNED)
+@pytest.mark.parametrize("name", runs.SHARDED)
+def test_a_sharded_run_goes_on_alike_with_whole_parameters(name):
+    """The release compressed each shard apart, so its own next steps are no reference."""
+    seed, _, released = trajectory.read(f"{name}-next", runs.VALUES)
+    init, step = jaxgrad.data_parallel(runs.loss_fn, runs.RUNS[name](), 2)
+    whole = runs.go_on(step, jaxgrad.restore(runs.FOLDER / name, init(runs.initial())), runs.batches(seed))
+    sharded = runs.go_on(trainer(name).step, restored(name), runs.batches(seed))
+    assert not trajectory.differences(trajectory.digests(sharded), trajectory.digests(whole), runs.TOLERANCE)
+    assert sharded["['losses']"].mean() < 1.05 * released["['losses']"].mean()
+
+
+@pytest.mark.parametrize("name", runs.SHARDED)
+def test_a_sharded_run_opens_on_one_device(name):
+    init, _ = jaxgrad.data_parallel(runs.loss_fn, runs.RUNS[name](), 1)
+    alone = jaxgrad.restore(runs.FOLDER / name, init(runs.initial()))
+    for one, all_workers in zip(*(jax.tree.leaves(x.params) for x in (alone, restored(name))), strict=True):
+        np.testing.assert_allclose(one[0], np.mean(np.asarray(all_workers), axis=0), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in runs.PINNED if name not in runs.SHARDED])
 def test_the_next_steps_are_those_of_the_release(name):
     seed, _, expected = trajectory.read(f"{name}-next", runs.VALUES)
     leaves = runs.go_on(trainer(name).step, restored(name), runs.batches(seed))

@@ -129,13 +129,13 @@ def test_from_shapes_alone_the_step_adds_one_tiny_collective_and_no_copy():
         output = batch @ params
         return jnp.mean(output**2), {"largest": output.max(), "output": output}
 
+    init, step = jaxgrad.data_parallel(matrix_loss, optax.sgd(0.1), 4, has_aux=True)
+    state = jax.eval_shape(init, jax.ShapeDtypeStruct((512, 512), jnp.float32))
+    batch = jax.ShapeDtypeStruct((8, 512), jnp.float32)
     with pytest.warns(UserWarning, match="exchanges nothing"):
-        init, step = jaxgrad.data_parallel(matrix_loss, optax.sgd(0.1), 4, has_aux=True)
-        state = jax.eval_shape(init, jax.ShapeDtypeStruct((256, 256), jnp.float32))
-    batch = jax.ShapeDtypeStruct((8, 256), jnp.float32)
-    text = step.lower(state, batch).compile().as_text()
+        text = step.lower(state, batch).compile().as_text()
     assert len(re.findall(r" (all-\w+|reduce-scatter|collective-permute)(-start)?\(", text)) == 1
-    assert not re.search(r"256,256\S* copy\(", text)
+    assert not re.search(r"512,512\S* copy\(", text)
     assert 0 < jaxgrad.traffic(step, state, batch).bytes_per_worker <= 24
 
 
@@ -145,6 +145,66 @@ def test_sharded_parameters_and_state_take_one_part_a_device():
     assert state.params["w"].shape == (2, 4)
     assert state.params["w"].addressable_data(0).shape == (1, 2)
     assert state.opt_state[0].trace["w"].addressable_data(0).shape == (1, 2)
+
+
+@pytest.mark.parametrize("inner", [optax.sgd(1.0), pytest.param(optax.contrib.muon(1.0), marks=pytest.mark.slow)])
+def test_sharding_the_parameters_changes_no_result(inner):
+    def linear(w, batch):
+        return jnp.sum(w * batch.mean(0))
+
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 4), ("workers", "local"))
+    tx = optax.chain(jaxgrad.share(axis_name="workers"), optax.clip_by_global_norm(1.0), inner)
+    init, step = jaxgrad.data_parallel(linear, tx, mesh, shard_params=True)
+    batch, zeros = np.random.default_rng(0).normal(size=(8, 64, 64)).astype("f4"), jnp.zeros((64, 64))
+    state, metrics = step(init(zeros), batch)
+    expected, _ = inner.update(batch.mean(0) / np.linalg.norm(batch.mean(0)), inner.init(zeros), zeros)
+    np.testing.assert_allclose(jaxgrad.unreplicate(state.params), expected, atol=1e-4)
+    np.testing.assert_allclose(metrics.gradient_norm, np.linalg.norm(batch.reshape(2, 4, -1).mean(1), axis=1), 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["two levels", "sharded", "sharded, workers last"])
+def test_the_loss_runs_on_each_device_and_may_use_their_axes(layout):
+    options = LAYOUTS[layout]()
+    names, devices = options["mesh"].axis_names, options["mesh"].size
+    within = tuple(name for name in names if name != "workers")
+
+    def reporting(params, batch):
+        return loss_fn(params, batch), (batch["y"], jax.lax.psum(batch["y"].sum(), within))
+
+    (batch,) = make_batches([16])
+    init, step = jaxgrad.data_parallel(reporting, dense_sgd(), has_aux=True, **options)
+    _, (_, (own, sums)) = step(init(initial()), batch)
+    np.testing.assert_array_equal(own, batch["y"].reshape(devices, -1))
+    np.testing.assert_allclose(sums, batch["y"].sum() / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("has_collective", [False, True])
+def test_a_device_computes_only_its_own_number_of_examples(has_collective):
+    sizes = []
+
+    def watched(params, batch):
+        jax.debug.callback(lambda y: sizes.append(len(y)), batch["y"])
+        return loss_fn(params, batch) + (0 * jax.lax.pmax(batch["y"].max(), "workers") if has_collective else 0)
+
+    batches = make_batches([7])
+    init, step = jaxgrad.data_parallel(watched, dense_sgd(), 2)
+    state = jaxgrad.fit(step, init(initial()), batches, progress=False)
+    assert_close(jaxgrad.unreplicate(state.params), reference(batches)[0])
+    jax.effects_barrier()
+    assert sorted(sizes) == ([3, 3, 4, 4] if has_collective else [3, 4])
+
+
+def test_health_counts_all_the_shards_of_a_worker():
+    class Reading(jaxgrad.Listener):
+        def on_step(self, report):
+            self.found = report.health
+            self.expected = jaxgrad.health(jaxgrad.unreplicate(report.state.opt_state))
+
+    tx = jaxgrad.share(jaxgrad.error_feedback(jaxgrad.best_of(2)), axis_name="workers")
+    init, step = jaxgrad.data_parallel(loss_fn, tx, two_level(), shard_params=True)
+    reading = Reading()
+    jaxgrad.fit(step, init(initial()), make_batches([8]), listeners=[reading], progress=False)
+    assert reading.found == pytest.approx({**reading.expected, "gradient_norm": reading.expected["update_norm"]})
 
 
 def test_flush_ends_a_window_with_or_without_a_batch():

@@ -66,6 +66,9 @@ class BestOf(Codec):
     def _layout(self, leaf: Leaf) -> _Layout:
         return _layout(leaf, self.sum_m if leaf.is_sum else self.m)
 
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        return self._layout(leaf).shape == leaf.shape
+
     def slices_by_columns(self, leaf: Leaf) -> bool:
         layouts = _layout(leaf, self.m), _layout(leaf, self.sum_m)
         return all(shape == leaf.shape and axis < len(shape) - 1 for shape, axis, _ in layouts)
@@ -103,7 +106,7 @@ class BestOf(Codec):
 
     def decode_entries(self, payload: _Payload, leaf: Leaf) -> tuple[Array, Array] | None:
         shape, axis, length = layout = self._layout(leaf)
-        if leaf.size * leaf.slices > 2**30:  # Indices are int32.
+        if leaf.is_sharded or leaf.size * leaf.slices > 2**30:  # Indices are int32.
             return None
         indices, values = winners.entries(payload.codes, layout.values, axis, length, leaf.dtype, shape)
         return jnp.minimum(indices, leaf.size).ravel(), (values * payload.scale).ravel()

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxgrad._compress.codec import Codec, Leaf
 from jaxgrad._compress.compressor import Compressor
 from jaxgrad._kernels import minifloat
-from jaxgrad._kernels.magnitudes import max_magnitude
+from jaxgrad._kernels.magnitudes import largest_magnitude
 
 _DTYPES = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
@@ -29,8 +29,11 @@ class Cast(Codec):
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
 
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        return True
+
     def encode(self, x: Array, state: None, leaf: Leaf) -> tuple[_Payload, None]:
-        largest = max_magnitude(x.ravel())
+        largest = largest_magnitude(x, range(x.ndim))
         # A power of two adds no rounding. It puts the largest entry near the top of the narrow range, so that
         # nothing overflows and the fewest entries underflow.
         top = min(math.floor(math.log2(jnp.finfo(self.dtype).max)), 15)

@@ -24,11 +24,14 @@ class Quantize(Codec):
     def __init__(self, bits: int, block_size: int, stochastic: bool, seed: Any) -> None:
         self.bits, self.block_size, self.stochastic, self.seed = bits, block_size, stochastic, seed
 
+    def keeps_shape(self, leaf: Leaf) -> bool:
+        return grid.tiling(leaf.shape, min(self.block_size, leaf.size)) is not None
+
     def encode(self, x: Array, state: None, leaf: Leaf) -> tuple[_Payload, None]:
-        noise = None
+        x, noise = x if leaf.is_sharded and self.keeps_shape(leaf) else x.ravel(), None
         if self.stochastic:
-            noise = random_bits.uniform(leaf.random_word(self.seed, per_worker=True), leaf.size)
-        codes, scales = grid.to_codes(x.ravel(), self.bits, min(self.block_size, leaf.size), noise=noise)
+            noise = random_bits.uniform(leaf.random_word(self.seed, per_worker=True), *x.shape)
+        codes, scales = grid.to_codes(x, self.bits, min(self.block_size, leaf.size), noise=noise)
         return _Payload(Bits(codes, self.bits), scales), state
 
     def decode(self, payload: _Payload, leaf: Leaf) -> Array:

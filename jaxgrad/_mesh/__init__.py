@@ -1,0 +1,1 @@
+"""Workers on a mesh, under plain `jit`."""

@@ -1,0 +1,72 @@
+"""Which results of a traced update are the same on every worker, and which never meet the other workers' gradients.
+
+`shard_map`'s own checks cannot tell: a state that has a copy for each worker counts as differing, even if it never does.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxgrad._share.axes import names
+from jaxgrad._share.permutes import gather_by_permutes
+
+# What is known of a value: the names of the axes along which it may differ, and these two marks.
+Marks = frozenset[Hashable]
+GRADIENT = object()  # It depends on a gradient,
+EXCHANGED = object()  # and on one that has been exchanged.
+
+_SAME_FOR_ALL = ("psum", "pmax", "pmin", "all_gather")
+_MOVES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
+_ONE_FOR_ONE = ("optimization_barrier", "fence")
+
+
+def repeated(jaxpr: Any, inputs: Sequence[Marks], carry: slice) -> list[Marks]:
+    """The marks of a function's results over any number of calls, where the first few are its inputs at `carry`."""
+    inputs = list(inputs)
+    while True:
+        results = _follow(jaxpr, inputs)
+        merged = [a | b for a, b in zip(inputs[carry], results, strict=False)]
+        if merged == inputs[carry]:
+            return merged + results[len(merged) :]
+        inputs[carry] = merged
+
+
+def _follow(jaxpr: Any, inputs: Sequence[Marks]) -> list[Marks]:
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Marks]:
+        return [frozenset() if isinstance(x, core.Literal) else known.get(x, frozenset()) for x in variables]
+
+    for equation in jaxpr.eqns:
+        known.update(zip(equation.outvars, _results(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
+    kind, params, count = equation.primitive.name, equation.params, len(equation.outvars)
+    every = frozenset().union(*inputs)
+    inner = list(core.jaxprs_in_params(params))
+    if params.get("name") == gather_by_permutes.__name__:
+        axes = tuple(_follow(inner[0], [frozenset()])[0])  # Those of its permutations.
+        kind, params = "all_gather", {"axis_name": axes}
+    if kind.startswith((*_SAME_FOR_ALL, *_MOVES, "axis_index")):
+        axes = frozenset(names(params.get("axis_name", params.get("axes"))))
+        every |= {EXCHANGED} if GRADIENT in every and kind.startswith(_MOVES) else set()
+        return [every - axes if kind.startswith(_SAME_FOR_ALL) else every | axes] * count
+    if kind in _ONE_FOR_ONE:
+        return inputs
+    if kind == "cond":
+        branches = [_follow(branch, inputs[1:]) for branch in inner]
+        return [inputs[0].union(*each) for each in zip(*branches, strict=True)]
+    if kind == "while":
+        carry = repeated(params["body_jaxpr"].jaxpr, inputs[params["cond_nconsts"] :], slice(-count, None))
+        (goes_on,) = _follow(params["cond_jaxpr"].jaxpr, inputs[: params["cond_nconsts"]] + carry)
+        return [each | goes_on for each in carry]
+    if len(inner) != 1 or (len(inner[0].invars), len(inner[0].outvars)) != (len(inputs), count):
+        return [every] * count
+    if kind == "scan":  # The constants and the carry have the same rank inside as outside.
+        end = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, inner[0].invars, strict=True))
+        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner[0].outvars, strict=True))
+        return repeated(inner[0], inputs, slice(end - carried, end))
+    return _follow(inner[0], inputs)

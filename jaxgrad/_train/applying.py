@@ -1,0 +1,33 @@
+"""A transformation that gives the next parameters, so that each worker writes them in place."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgrad._kernels.moments import added, read
+from jaxgrad._share.inner import select
+from jaxgrad._timing.window import open_window
+
+
+def applying(tx: optax.GradientTransformation, *, only_flush: bool = False) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with its updates added to the parameters. Its state is paired with the last gradient's norm.
+
+    With `only_flush` it ends an open window, or does nothing.
+    """
+    inner = optax.with_extra_args_support(tx)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        params, grads, norm = read(params, grads)
+        updates, new = inner.update(grads, state[0], params, **extra)
+        return jax.tree.map(added, params, updates), (new, norm)
+
+    def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any) -> tuple[Any, Any]:
+        # With no open window, a call of `tx` could still move the parameters, by momentum or a residual.
+        if (is_open := open_window(state)) is None:
+            return params, state
+        flushed = update(grads, state, params, weight=0.0, flush=True)
+        return select(is_open & jnp.asarray(flush, bool), flushed, (params, state))
+
+    return optax.GradientTransformationExtraArgs(lambda params: (tx.init(params), 0.0), end_window if only_flush else update)  # pyright: ignore
