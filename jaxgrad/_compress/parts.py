@@ -21,7 +21,9 @@ class InParts(Codec):
 
     def _part(self, leaf: Leaf, index: Any = 0) -> Leaf:
         size, slices = -(-leaf.size // self.count), leaf.slices * self.count
-        return dataclasses.replace(leaf, shape=(size,), _slices=slices, _slice=leaf._slice * self.count + index)
+        return dataclasses.replace(
+            leaf, shape=(size,), _slices=slices, _slice=leaf._slice * self.count + index
+        )
 
     def _each(self, fn: Callable[[Any, Leaf], Any], rows: Any, leaf: Leaf) -> Any:
         return lax.map(lambda row: fn(row[0], self._part(leaf, row[1])), (rows, jnp.arange(self.count)))
@@ -33,7 +35,9 @@ class InParts(Codec):
         def one(x: Array, part: Leaf) -> Any:
             return calls.checked(self.codec, self.codec.encode(x, state, part), state)
 
-        payloads, states = self._each(one, pad_to_multiple(x.ravel(), self.count).reshape(self.count, -1), leaf)
+        payloads, states = self._each(
+            one, pad_to_multiple(x.ravel(), self.count).reshape(self.count, -1), leaf
+        )
         return payloads, calls.mean_state(states, state)
 
     def decode(self, payload: Any, leaf: Leaf) -> Array:

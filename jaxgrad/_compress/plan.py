@@ -147,7 +147,12 @@ def _as_seen(unit: Unit, first: Any) -> Leaf:
     shape = unit.shapes[0] if len(unit.shapes) == 1 else (sum(map(math.prod, unit.shapes)),)
     if jnp.iscomplexobj(first):
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-    return Leaf(shape, jnp.finfo(wide_dtype(first)).dtype, _pooled=len(unit.shapes) > 1, _sharded=may_be_sharded(first))
+    return Leaf(
+        shape,
+        jnp.finfo(wide_dtype(first)).dtype,
+        _pooled=len(unit.shapes) > 1,
+        _sharded=may_be_sharded(first),
+    )
 
 
 def _group(

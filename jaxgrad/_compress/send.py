@@ -194,8 +194,8 @@ def _first_part(held: Held) -> tuple[Any, Held]:
     own, states, sound = held.once(encode, _condensed(held), held.states)
     held, finite = _encoded(held, own, states, sound), held.taken.finite & sound
     if group.collectives == ("all_gather",):
-        return _packed(held,
-            held.once(lambda leaf, payload: codec.payload_to_wire(payload, leaf), own), finite
+        return _packed(
+            held, held.once(lambda leaf, payload: codec.payload_to_wire(payload, leaf), own), finite
         ), held
     return (own, (~finite).astype(jnp.float32)), held
 

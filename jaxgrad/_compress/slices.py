@@ -42,7 +42,9 @@ class Slices:
             turns = math.gcd(columns, max(8, min(64, 2 ** (columns // _SHORTEST_RUN).bit_length() // 2)))
             return cls(workers, columns // turns, flat=False, by_columns=True)
         shaped = cls(workers, 1, flat=False, by_columns=False)
-        return shaped if not padding and codec.keeps_shape(shaped.part(leaf)) else cls(workers, 1, True, False)
+        return (
+            shaped if not padding and codec.keeps_shape(shaped.part(leaf)) else cls(workers, 1, True, False)
+        )
 
     def part(self, leaf: Leaf, index: Any = 0, sender: Any = 0) -> Leaf:
         """One slice, as a worker sends it."""
@@ -72,7 +74,9 @@ class Slices:
 
     def join(self, slices: Array, shape: tuple[int, ...]) -> Array:
         """Undoes `split`."""
-        x = jnp.moveaxis(slices.reshape(*slices.shape[:-1], -1, self.run), 0, -2).reshape(*slices.shape[1:-1], -1)
+        x = jnp.moveaxis(slices.reshape(*slices.shape[:-1], -1, self.run), 0, -2).reshape(
+            *slices.shape[1:-1], -1
+        )
         return x[: math.prod(shape)].reshape(shape) if self.flat else x[..., : shape[-1]]
 
     def spread(self, values: Array, leaf: Leaf) -> Array:

@@ -83,7 +83,7 @@ def _folding_axis(shape: tuple[int, ...]) -> int:
 
 
 def _bits(dtype: Any) -> int:
-    return 8 if dtype == bool else jax.dtypes.itemsize_bits(dtype)
+    return 8 if dtype == np.bool_ else jax.dtypes.itemsize_bits(dtype)
 
 
 def pack(tree: Any, *, in_place: bool = False) -> Packed:
@@ -93,7 +93,9 @@ def pack(tree: Any, *, in_place: bool = False) -> Packed:
     for x, width in _fields(tree):
         values = x if x.dtype == bool else lax.bitcast_convert_type(x, _unsigned(_bits(x.dtype)))
         values, stays = values.astype(_unsigned(max(_bits(x.dtype), 8))), in_place and x.size > FEW
-        cut = [(plane, ((values >> shift) & (2**plane - 1)).astype(np.uint8)) for plane, shift in _planes(width)]
+        cut = [
+            (plane, ((values >> shift) & (2**plane - 1)).astype(np.uint8)) for plane, shift in _planes(width)
+        ]
         if stays and width == 8 * values.dtype.itemsize:
             cut = [(8, values)]
         apart.append([part if plane == 8 else _folded(part, plane) for plane, part in cut] if stays else None)
@@ -106,7 +108,9 @@ def pack(tree: Any, *, in_place: bool = False) -> Packed:
 
     data = [*planes.pop(8), *(folded(plane, joined(x)) for plane, x in planes.items() if x)]
     arrays, structure = jax.tree.flatten(tree)
-    return Packed(joined(data), apart, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure)
+    return Packed(
+        joined(data), apart, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure
+    )
 
 
 def unpack(packed: Packed) -> Any:
@@ -123,7 +127,9 @@ def unpack(packed: Packed) -> Any:
     def rebuilt(like: Any, width: int, apart: list[Array] | None) -> Array:
         values = jnp.zeros(like.size if apart is None else like.shape, _unsigned(max(_bits(like.dtype), 8)))
         parts = [next(pieces[plane]) for plane, _ in _planes(width)] if apart is None else apart
-        for part, (plane, shift) in zip(parts, _planes(width), strict=False):  # One part may hold all the planes.
+        for part, (plane, shift) in zip(
+            parts, _planes(width), strict=False
+        ):  # One part may hold all the planes.
             part = part if apart is None or plane == 8 else _unfolded(part, plane, like.shape)
             values |= part.astype(values.dtype) << shift
         values = values.astype(_unsigned(_bits(like.dtype))).reshape(like.shape)

@@ -46,14 +46,14 @@ mlir.register_lowering(_fence, lambda context, *arrays: arrays)
 mlir.register_lowering(_fence, mlir.lower_fun(_through_a_loop), platform="cpu")
 
 
-def stored(tree: T, *earlier: Array) -> T:
+def stored(tree: T, earlier: Array | None = None) -> T:
     """The arrays, held in memory as they are: nothing before this point is fused with anything after it.
 
     XLA updates an array in place only if no reshape is fused with the update, and a leaf is reshaped on its way in
     and out, by us and by the worker axis. Nothing is fused across a loop, even one that never runs.
 
-    One call for many arrays compiles faster, but each then waits for all. That suits a state's way in and out. They also
-    wait for the floats in `earlier`, so that what those read need not be copied.
+    One call for many arrays compiles faster, but each then waits for all. That suits a state's way in and out. They
+    also wait for the float `earlier`, so that what it reads need not be copied.
     """
     leaves, structure = jax.tree.flatten(tree)
     alike: dict[Hashable, list[int]] = {}
@@ -65,7 +65,8 @@ def stored(tree: T, *earlier: Array) -> T:
         ):
             alike.setdefault(varying_axes(x), []).append(i)
     for places in alike.values():
-        for i, x in zip(places, _fence.bind(*(leaves[i] for i in places), *earlier), strict=False):
+        first = [] if earlier is None else [earlier]
+        for i, x in zip(places, _fence.bind(*first, *(leaves[i] for i in places))[len(first) :], strict=True):
             leaves[i] = x
     return structure.unflatten(leaves)
 

@@ -6,7 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad._kernels.magnitudes import largest_magnitude, mean_magnitude, pad_to_multiple, sum_unit_magnitudes
+from jaxgrad._kernels.magnitudes import (
+    largest_magnitude,
+    mean_magnitude,
+    pad_to_multiple,
+    sum_unit_magnitudes,
+)
 
 
 def code_dtype(width: int) -> np.dtype:
@@ -23,7 +28,9 @@ def tiling(shape: tuple[int, ...], block_size: int) -> tuple[tuple[int, ...], ra
     for axis in reversed(range(len(shape))):
         rows, rest = divmod(block_size, math.prod(shape[axis + 1 :]))
         if rows and not rest and shape[axis] % rows == 0:
-            return (*shape[:axis], shape[axis] // rows, rows, *shape[axis + 1 :]), range(axis + 1, len(shape) + 1)
+            return (*shape[:axis], shape[axis] // rows, rows, *shape[axis + 1 :]), range(
+                axis + 1, len(shape) + 1
+            )
     return None
 
 
@@ -63,7 +70,9 @@ def to_codes(
     info = jnp.finfo(x.dtype)
     factor = jnp.where(largest > 1, 0.25, 1).astype(x.dtype)
     reciprocal = (1 + info.eps) / jnp.where(largest > 0, largest * factor, 1)
-    unit = jnp.clip(x * _spread(factor, block_size, x.shape) * _spread(reciprocal, block_size, x.shape), -1, 1)
+    unit = jnp.clip(
+        x * _spread(factor, block_size, x.shape) * _spread(reciprocal, block_size, x.shape), -1, 1
+    )
     if width == 1:
         lengths = jnp.full(largest.shape, block_size, x.dtype)
         if last := x.size % block_size:

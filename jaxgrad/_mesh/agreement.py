@@ -1,6 +1,6 @@
 """Which results of a traced update are the same on every worker, and which never meet the other workers' gradients.
 
-`shard_map`'s own checks cannot tell: a state that has a copy for each worker counts as differing, even if it never does.
+`shard_map`'s own checks cannot tell: a state with a copy for each worker counts as differing, even if it never does.
 """
 
 from collections.abc import Hashable, Sequence
@@ -67,6 +67,8 @@ def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
         return [every] * count
     if kind == "scan":  # The constants and the carry have the same rank inside as outside.
         end = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, inner[0].invars, strict=True))
-        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner[0].outvars, strict=True))
+        carried = sum(
+            a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner[0].outvars, strict=True)
+        )
         return repeated(inner[0], inputs, slice(end - carried, end))
     return _follow(inner[0], inputs)

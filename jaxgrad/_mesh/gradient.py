@@ -11,7 +11,15 @@ from jax.sharding import Mesh
 
 from jaxgrad import _checks
 from jaxgrad._mesh import placement, weights
-from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, is_key, show_constants
+from jaxgrad._mesh.workers import (
+    AxisName,
+    Workers,
+    add_axis,
+    drop_axis,
+    hide_constants,
+    is_key,
+    show_constants,
+)
 from jaxgrad._share.inner import or_zeros, select
 
 
@@ -66,7 +74,15 @@ def value_and_grad(
     run = jax.jit(gradient.run)
 
     def grad_fn(params: Any, *args: Any, weight: Any = None, model_state: Any = None, **keywords: Any) -> Any:
-        return run(*gradient.checked(params, args, keywords, weight, model_state))
+        arguments = gradient.checked(params, args, keywords, weight, model_state)
+        try:
+            return run(*arguments)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                "loss_fn runs on one worker. It gets a part of the arguments in batch_argnums and the whole of the "
+                f"others, and the shardings that it names must leave out {axis_name!r}."
+            )
+            raise
 
     return grad_fn
 
@@ -81,14 +97,18 @@ def named_outputs(output: Any, has_model_state: bool, has_aux: bool) -> dict[str
             "model_state if it is given one, and aux with has_aux=True."
         )
     if jnp.ndim(values[0]):
-        raise TypeError(f"loss_fn must return a scalar, the mean over its batch, but got shape {values[0].shape}.")
+        raise TypeError(
+            f"loss_fn must return a scalar, the mean over its batch, but got shape {values[0].shape}."
+        )
     return dict(zip(names, values, strict=True))
 
 
 def like_model_state(new: Any, old: Any) -> Any:
     """Holds the returned model state to the shapes and dtypes of the one given."""
     given, returned = (jax.tree.map(jnp.shape, tree) for tree in (old, new))
-    if jax.tree.structure(old) != jax.tree.structure(new) or jax.tree.leaves(given) != jax.tree.leaves(returned):
+    if jax.tree.structure(old) != jax.tree.structure(new) or jax.tree.leaves(given) != jax.tree.leaves(
+        returned
+    ):
         raise TypeError(f"loss_fn was given a model_state of shapes {given}, but returned {returned}.")
     return jax.tree.map(lambda a, b: a if jnp.result_type(a) == b.dtype else jnp.astype(a, b.dtype), new, old)
 
@@ -102,7 +122,9 @@ class _Gradient:
     per_worker_params: bool
     average: bool
 
-    def checked(self, params: Any, args: tuple[Any, ...], keywords: Any, weight: Any, model_state: Any) -> Any:
+    def checked(
+        self, params: Any, args: tuple[Any, ...], keywords: Any, weight: Any, model_state: Any
+    ) -> Any:
         """The arguments of `run`."""
         workers = self.workers
         if not self.batch_argnums or max(self.batch_argnums) > len(args):
@@ -112,7 +134,9 @@ class _Gradient:
             )
         whole = "If it is a part of the batch, pass it by position and list that in batch_argnums."
         args = tuple(
-            self._batch(x) if i in self.batch_argnums else placement.common(x, f"Argument {i}", workers, whole)
+            self._batch(x)
+            if i in self.batch_argnums
+            else placement.common(x, f"Argument {i}", workers, whole)
             for i, x in enumerate(args, 1)
         )
         return (
@@ -136,7 +160,8 @@ class _Gradient:
     def run(self, params: Any, args: tuple[Any, ...], keywords: Any, weight: Any, model_state: Any) -> Any:
         """The loss's outputs and the gradients."""
         split = tuple(
-            jax.tree.map(lambda x, i=i: i in self.batch_argnums and x.ndim > 0, arg) for i, arg in enumerate(args, 1)
+            jax.tree.map(lambda x, i=i: i in self.batch_argnums and x.ndim > 0, arg)
+            for i, arg in enumerate(args, 1)
         )
         mapped = self.workers.map(
             self._on_worker,
@@ -147,7 +172,9 @@ class _Gradient:
         outputs = jax.tree.map(lambda a, b: b if a is None else a, means, own, is_leaf=lambda x: x is None)
         return outputs if len(outputs) > 1 else outputs[0], grads
 
-    def _on_worker(self, params: Any, args: tuple[Any, ...], keywords: Any, weight: Any, model_state: Any) -> Any:
+    def _on_worker(
+        self, params: Any, args: tuple[Any, ...], keywords: Any, weight: Any, model_state: Any
+    ) -> Any:
         worker, old, weight = lax.axis_index(self.workers.names), drop_axis(model_state), weights.own(weight)
 
         def own_keys(tree: Any, is_batch: bool = False, is_raw: bool = False) -> Any:
@@ -171,7 +198,9 @@ class _Gradient:
         )
         new = like_model_state(rest.get("model_state"), old)
         reported = loss, jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x), rest.get("aux"))
-        if weight is not None:  # A mean over nothing is NaN, and must reach neither the optimizer nor the statistics.
+        if (
+            weight is not None
+        ):  # A mean over nothing is NaN, and must reach neither the optimizer nor the statistics.
             (reported, grads), new = or_zeros(weight != 0, (reported, grads)), select(weight != 0, new, old)
 
         def is_averaged(x: Array) -> bool:
@@ -194,4 +223,6 @@ class _Gradient:
         packed = jnp.stack([jnp.asarray(x, dtype) for x in [*scalars, 1]])
         sums = lax.psum(packed if weight is None else packed * weight, self.workers.names)
         means = sums[:-1] / jnp.where(sums[-1] == 0, 1, sums[-1])
-        return structure.unflatten(x if jnp.iscomplexobj(old) else x.real for x, old in zip(means, scalars, strict=True))
+        return structure.unflatten(
+            x if jnp.iscomplexobj(old) else x.real for x, old in zip(means, scalars, strict=True)
+        )

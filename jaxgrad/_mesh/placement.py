@@ -21,7 +21,7 @@ def _lower(context: Any, x: Any, *, check: Callable[[Spec], None]) -> list[Any]:
     if isinstance(x.owner, ir.Block):
         attributes, number = x.owner.owner.attributes, ir.BlockArgument(x).arg_number
         text = str(ir.ArrayAttr(attributes["arg_attrs"])[number]) if "arg_attrs" in attributes else ""
-        if found := re.search(r"sdy\.sharding<@\w+, \[(.*?)\]", text):
+        if found := re.search(r"sdy\.sharding<.*?, \[(\{.*?)\]", text):
             check([tuple(re.findall(r'"(.*?)"', entry)) for entry in re.findall(r"\{(.*?)\}", found[1])])
     return [x]
 
@@ -42,7 +42,9 @@ def _require(tree: Any, name: str, workers: Workers, fault: Callable[[Spec], str
             spec = [tuple(axis for axis in entry if workers.mesh.shape.get(axis) != 1) for entry in spec]
             is_on_mesh = all(axis in workers.mesh.shape for entry in spec for axis in entry)
             if is_on_mesh and (message := fault(spec or [()])):
-                shown = ", ".join(repr(entry if len(entry) > 1 else next(iter(entry), None)) for entry in spec)
+                shown = ", ".join(
+                    repr(entry if len(entry) > 1 else next(iter(entry), None)) for entry in spec
+                )
                 raise ValueError(f"{name}{jax.tree_util.keystr(path)} is sharded as P({shown}), {message}")
 
         if workers.count == 1 or not getattr(x, "ndim", 0) or not x.size:
@@ -62,7 +64,9 @@ def common(tree: Any, name: str, workers: Workers, fix: str) -> Any:
 
     def fault(spec: Spec) -> str | None:
         if any(axis in workers.names for entry in spec for axis in entry):
-            return f"so all of it would cross between the workers of {workers.axis_name!r} on every step. {fix}"
+            return (
+                f"so all of it would cross between the workers of {workers.axis_name!r} on every step. {fix}"
+            )
         return None
 
     return _require(tree, name, workers, fault)
@@ -89,7 +93,9 @@ def by_worker(tree: Any, name: str, workers: Workers, fix: str) -> Any:
 def parameters(params: Any, workers: Workers, per_worker: bool) -> Any:
     """The parameters, if they are as `per_worker_params` says."""
     if per_worker:
-        return by_worker(params, "params", workers, "With per_worker_params=True, make them by jaxgrad.replicate.")
+        return by_worker(
+            params, "params", workers, "With per_worker_params=True, make them by jaxgrad.replicate."
+        )
     fix = (
         f"Shard the parameters only over the other axes, {workers.within}, and check axis_name. If they have a "
         "worker axis, pass per_worker_params=True."

@@ -84,7 +84,9 @@ def mapped(
             _require_own(updates, params)
         updates, inner = run_update(
             placement.by_worker(updates, "grads", workers, _OWN_GRADIENTS),
-            placement.by_worker(state.inner, "state", workers, "Make it by this init, or move it by save and restore."),
+            placement.by_worker(
+                state.inner, "state", workers, "Make it by this init, or move it by save and restore."
+            ),
             placement.parameters(params, workers, per_worker),
             weights.checked(weight, workers),
             hide_constants(extra),
@@ -139,7 +141,11 @@ class _Program:
         x = x if hasattr(x, "dtype") else jnp.asarray(x)
         if not platforms.may_be_sharded(x) or not is_numeric(x):
             return x
-        return lax.with_sharding_constraint(x, P(*self._spec_of_other(x))) if model is None else sharded.alike(x, model)
+        return (
+            lax.with_sharding_constraint(x, P(*self._spec_of_other(x)))
+            if model is None
+            else sharded.alike(x, model)
+        )
 
     def init(self, params: Any) -> Any:
         """The state of every worker."""
@@ -152,7 +158,9 @@ class _Program:
         def on_worker(params: Any) -> Any:
             state, models = self.tx.init(params := self._own(params)), jax.tree.leaves(params)
             pairs = zip(jax.tree.leaves(state), counterparts, strict=True)
-            return add_axis(structure.unflatten(self._placed(x, None if i is None else models[i]) for x, i in pairs))
+            return add_axis(
+                structure.unflatten(self._placed(x, None if i is None else models[i]) for x, i in pairs)
+            )
 
         specs = [jax.typeof(x).sharding.spec[skipped:] for x in jax.tree.leaves(params)]
         wanted = structure.unflatten(
@@ -170,11 +178,16 @@ class _Program:
             return workers.typed(*first, *jax.typeof(x).sharding.spec[skipped:])
 
         leading = [workers.names] * self.per_worker
-        wanted = jax.tree.map(lambda x: spec(x, leading), grads), jax.tree.map(lambda x: spec(x, [workers.names]), state)
+        wanted = (
+            jax.tree.map(lambda x: spec(x, leading), grads),
+            jax.tree.map(lambda x: spec(x, [workers.names]), state),
+        )
         own = {name: name == "grad" for name in extra}  # As optax's line searches take it.
         split = True, True, self.per_worker, weights.is_split(weight), own
         run = workers.auto.map(self._on_worker, split, (self.per_worker, True), whole=self.whole)
-        return sharded.with_auto_axes(run, wanted, grads, state, params, weight, extra, mesh=workers.mesh.abstract_mesh)
+        return sharded.with_auto_axes(
+            run, wanted, grads, state, params, weight, extra, mesh=workers.mesh.abstract_mesh
+        )
 
     def _on_worker(self, grads: Any, state: Any, params: Any, weight: Any, extra: dict[str, Any]) -> Any:
         @jax.jit
@@ -190,7 +203,9 @@ class _Program:
         if self.workers.count > 1:
             self._check(update.trace(*arguments).jaxpr.jaxpr, arguments, weights.is_split(weight), updates)
         pairs = zip(jax.tree.leaves(new), jax.tree.leaves(state), _counterparts(state, grads), strict=True)
-        new = jax.tree.structure(state).unflatten(self._placed(x, None if i is None else old) for x, old, i in pairs)
+        new = jax.tree.structure(state).unflatten(
+            self._placed(x, None if i is None else old) for x, old, i in pairs
+        )
         return add_axis(updates) if self.per_worker else updates, add_axis(new)
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:
@@ -204,9 +219,15 @@ class _Program:
         marks = agreement.repeated(jaxpr, inputs, slice(carried))[carried:]
         paths = [f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(updates)]
         apart = {path: each for path, each in zip(paths, marks, strict=True) if each & differs}
-        alone = [path for path, each in apart.items() if agreement.GRADIENT in each and agreement.EXCHANGED not in each]
+        alone = [
+            path
+            for path, each in apart.items()
+            if agreement.GRADIENT in each and agreement.EXCHANGED not in each
+        ]
         if alone:
-            shown = "" if len(alone) == len(paths) else f" for {', '.join(alone[:8])}{', ...' * (len(alone) > 8)}"
+            shown = (
+                "" if len(alone) == len(paths) else f" for {', '.join(alone[:8])}{', ...' * (len(alone) > 8)}"
+            )
             message = (
                 f"tx exchanges nothing{shown}, so each worker will train a model of its own. Chain it with "
                 f"jaxgrad.share(axis_name={workers.axis_name!r}), or use jaxgrad.shared_rmsprop."

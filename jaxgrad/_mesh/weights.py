@@ -13,7 +13,9 @@ from jaxgrad._share.weights import as_weight
 
 def checked(weight: Any, workers: Workers) -> Any:
     """As an array that `Workers.map` can split."""
-    if weight is None or not jnp.ndim(weight := weight if isinstance(weight, int | float) else jnp.asarray(weight)):
+    if weight is None or not jnp.ndim(
+        weight := weight if isinstance(weight, int | float) else jnp.asarray(weight)
+    ):
         return as_weight(weight)
     if len(weight) % workers.count:
         raise ValueError(

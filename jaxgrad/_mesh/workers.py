@@ -28,7 +28,9 @@ class Workers:
             raise TypeError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh gives, got {mesh!r}.")
         names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
         if not names or not all(name in mesh.axis_names for name in names) or len(set(names)) < len(names):
-            raise ValueError(f"axis_name={axis_name!r} is not an axis of the mesh. Pass one of {mesh.axis_names}.")
+            raise ValueError(
+                f"axis_name={axis_name!r} is not an axis of the mesh. Pass one of {mesh.axis_names}."
+            )
         return cls(mesh, names)
 
     @property
@@ -58,14 +60,23 @@ class Workers:
 
     def typed(self, *spec: Any) -> P:
         """The part of a spec that an array's type holds, which is the Explicit axes."""
-        return P(*(tuple(name for name in axes_of(entry) if name in self.mesh.explicit_axes) or None for entry in spec))
+        return P(
+            *(
+                tuple(name for name in axes_of(entry) if name in self.mesh.explicit_axes) or None
+                for entry in spec
+            )
+        )
 
-    def map(self, fn: Callable[..., Any], split: Any, results: Any, *, whole: bool = False) -> Callable[..., Any]:
+    def map(
+        self, fn: Callable[..., Any], split: Any, results: Any, *, whole: bool = False
+    ) -> Callable[..., Any]:
         """`fn` on each worker. The prefixes `split` and `results` say which arrays' first axis is the workers'.
 
         Inside, an array is sharded by the compiler, or is `whole` on each device.
         """
-        before, after = (jax.tree.map(lambda x: P(self.names) if x else P(), tree) for tree in (split, results))
+        before, after = (
+            jax.tree.map(lambda x: P(self.names) if x else P(), tree) for tree in (split, results)
+        )
         manual = set(self.mesh.axis_names if whole else self.names)
         # With its checks on, `shard_map` would refuse most loops and conditionals that were written for plain `jit`.
         mapped = jax.shard_map(

@@ -31,7 +31,9 @@ def exchange(plan: Plan, message: Message, axis_name: Hashable, *, second: bool 
             buffers.setdefault((collective, varying_axes(x) - set(axes.names(axis_name))), []).append(i)
     for (collective, _), places in buffers.items():
         parts = sharded.whole([arrays[i] for i in places])
-        received = _summed(parts, axis_name) if collective == "psum" else _carried(collective, parts, axis_name)
+        received = (
+            _summed(parts, axis_name) if collective == "psum" else _carried(collective, parts, axis_name)
+        )
         for i, x in zip(places, received, strict=True):
             arrays[i] = x
     return structure.unflatten(arrays)
@@ -67,7 +69,9 @@ def _in_parts(fn: Callable[[Array], Array], buffer: Array, ndim: int, axis_name:
     if devices == 1 or not _is_manual(buffer, axis_name) or axes.is_tracked(axis_name):
         return sharded.whole(fn(buffer))
     before, after = (P(*[None] * (n - 1), mesh.auto_axes) for n in (buffer.ndim, ndim))
-    in_parts = jax.shard_map(fn, in_specs=before, out_specs=after, axis_names=set(mesh.auto_axes), check_vma=False)
+    in_parts = jax.shard_map(
+        fn, in_specs=before, out_specs=after, axis_names=set(mesh.auto_axes), check_vma=False
+    )
     return sharded.whole(in_parts(sharded.whole(pad_to_multiple(buffer, devices))))[..., : buffer.shape[-1]]
 
 
@@ -76,7 +80,9 @@ def _summed(arrays: list[Array], axis_name: Hashable) -> list[Array]:
     buffer = jnp.concatenate([x.astype(dtype).ravel() for x in arrays])
     total = _in_parts(lambda x: _collective("psum", x, axis_name), buffer, 1, axis_name)
     parts = zip(lax.split(total, [x.size for x in arrays]), arrays, strict=True)
-    return [part.reshape(x.shape).astype(x.dtype if x.dtype.itemsize >= 4 else jnp.float32) for part, x in parts]
+    return [
+        part.reshape(x.shape).astype(x.dtype if x.dtype.itemsize >= 4 else jnp.float32) for part, x in parts
+    ]
 
 
 def _carried(name: str, arrays: list[Array], axis_name: Hashable) -> list[Array]:

@@ -11,7 +11,9 @@ from jaxgrad._share.inner import select
 from jaxgrad._timing.window import open_window
 
 
-def applying(tx: optax.GradientTransformation, *, only_flush: bool = False) -> optax.GradientTransformationExtraArgs:
+def applying(
+    tx: optax.GradientTransformation, *, only_flush: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """`tx`, with its updates added to the parameters. Its state is paired with the last gradient's norm.
 
     With `only_flush` it ends an open window, or does nothing.
@@ -30,4 +32,6 @@ def applying(tx: optax.GradientTransformation, *, only_flush: bool = False) -> o
         flushed = update(grads, state, params, weight=0.0, flush=True)
         return select(is_open & jnp.asarray(flush, bool), flushed, (params, state))
 
-    return optax.GradientTransformationExtraArgs(lambda params: (tx.init(params), 0.0), end_window if only_flush else update)  # pyright: ignore
+    return optax.GradientTransformationExtraArgs(
+        lambda params: (tx.init(params), 0.0), end_window if only_flush else update
+    )  # pyright: ignore

@@ -100,7 +100,9 @@ class _Program:
     tx: optax.GradientTransformation
     workers: Workers
 
-    def _on_mesh(self, tx: optax.GradientTransformation, workers: Workers) -> optax.GradientTransformationExtraArgs:
+    def _on_mesh(
+        self, tx: optax.GradientTransformation, workers: Workers
+    ) -> optax.GradientTransformationExtraArgs:
         return mapped(tx, workers, per_worker=True, whole=not self.objective.shard_params)
 
     def init(self, params: Any, *, model_state: Any = None, key: Any = None) -> TrainState:
@@ -113,14 +115,23 @@ class _Program:
         specs = jax.tree.map(spec, params), jax.tree.map(lambda _: P(), rest)
         params, rest = copies((params, rest), specs, workers)
         opt_state: Any = self._on_mesh(self.tx, workers).init(params)
-        return TrainState(put(jnp.zeros((), jnp.int32), NamedSharding(workers.mesh, P())), params, opt_state.inner, *rest)
+        return TrainState(
+            put(jnp.zeros((), jnp.int32), NamedSharding(workers.mesh, P())), params, opt_state.inner, *rest
+        )
 
     def step(self, state: TrainState, batch: Any, *, flush: Any = False) -> tuple[TrainState, Metrics | None]:
         """Trains on one batch, or with `batch=None` and `flush=True` only ends the open window."""
         self._check(state, batch, flush)
         workers, extra = self.workers, {} if flush is False else {"flush": flush}
-        specs = jax.tree.map(lambda x: workers.typed(workers.names, *jax.typeof(x).sharding.spec[1:]), state[1:])
-        results = TrainState(P(), *specs), P(), workers.typed(workers.mesh.axis_names), workers.typed(workers.names)
+        specs = jax.tree.map(
+            lambda x: workers.typed(workers.names, *jax.typeof(x).sharding.spec[1:]), state[1:]
+        )
+        results = (
+            TrainState(P(), *specs),
+            P(),
+            workers.typed(workers.mesh.axis_names),
+            workers.typed(workers.names),
+        )
         run = jax.jit(self._flush if batch is None else self._train)
         state, means, arrays, norms = sharded.with_auto_axes(
             run, results, state, batch, extra, mesh=workers.mesh.abstract_mesh
@@ -132,17 +143,28 @@ class _Program:
         objective, workers = self.objective, self.workers.auto
         share, sizes = objective.shares(batch, state.key, state.step)
         loss_fn = functools.partial(objective, sizes)
-        grad_fn = value_and_grad(loss_fn, workers.mesh, axis_name=workers.names, has_aux=True, per_worker_params=True)
-        (loss, *model_state, aux), grads = grad_fn(state.params, share, weight=share.weight, model_state=state.model_state)
+        grad_fn = value_and_grad(
+            loss_fn, workers.mesh, axis_name=workers.names, has_aux=True, per_worker_params=True
+        )
+        (loss, *model_state, aux), grads = grad_fn(
+            state.params, share, weight=share.weight, model_state=state.model_state
+        )
         # JAX's gradient of a complex parameter is the conjugate of the direction that optax descends.
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
         weight = share.weight
         if weight is None and has_window(state.opt_state):  # Batches of different sizes can meet in a window.
             weight = float(sizes[0] * workers.mesh.size // workers.count)
         state, norms = self._apply(applying(self.tx), state, grads, weight=weight, **extra)
-        state = state._replace(step=optax.safe_increment(state.step), model_state=next(iter(model_state), None))
+        state = state._replace(
+            step=optax.safe_increment(state.step), model_state=next(iter(model_state), None)
+        )
         means = jax.tree.map(lambda x: None if x.ndim else x, (loss, aux))
-        return state, means, jax.tree.map(lambda x: objective.in_mesh_order(x) if x.ndim else None, (loss, aux)), norms
+        return (
+            state,
+            means,
+            jax.tree.map(lambda x: objective.in_mesh_order(x) if x.ndim else None, (loss, aux)),
+            norms,
+        )
 
     def _flush(self, state: TrainState, _: None, extra: dict[str, Any]) -> Any:
         zeros = jax.tree.map(jnp.zeros_like, state.params)
@@ -174,7 +196,6 @@ class _Program:
                 f"A batch of {size} examples does not divide among {mesh.size} devices. Use a multiple of "
                 f"{mesh.size}, or jaxgrad.fit, which takes batches of any size."
             )
-
 
 
 def _key_data(key: Any) -> jax.Array | None:

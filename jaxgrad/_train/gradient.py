@@ -57,7 +57,12 @@ class Objective:
             return jax.tree.map(lambda x: x[(None,) * len(within)], share)
 
         devices = P(mesh.axis_names)
-        specs = jax.tree.map(lambda x: devices if x.ndim else P(), examples), devices, P(self.workers.names), P()
+        specs = (
+            jax.tree.map(lambda x: devices if x.ndim else P(), examples),
+            devices,
+            P(self.workers.names),
+            P(),
+        )
         deal = jax.shard_map(
             on_device, mesh=mesh, in_specs=specs, out_specs=P(self.workers.names, *within), check_vma=False
         )
@@ -74,7 +79,9 @@ class Objective:
         share, axes = drop_axis(share), tuple(range(len(self.workers.within)))
         results = self._on_each_device(sizes, params, share, model_state)
         weight = jnp.ones(results.loss.shape) if share.weight is None else share.weight
-        fraction = jnp.where(weight.sum() == 0, 1 / weight.size, weight / jnp.where(weight.sum() == 0, 1, weight.sum()))
+        fraction = jnp.where(
+            weight.sum() == 0, 1 / weight.size, weight / jnp.where(weight.sum() == 0, 1, weight.sum())
+        )
 
         def mean(x: Array) -> Array:
             return jnp.sum(x * jnp.expand_dims(fraction, range(len(axes), x.ndim)), axes) if axes else x
@@ -99,22 +106,24 @@ class Objective:
                 return jax.tree.map(lambda x: x[(None,) * len(within)], result)
 
             specs = {"in_specs": (P(), P(*within), P()), "out_specs": P(*within)}
-            return jax.shard_map(on_block, **specs, axis_names=set(within), check_vma=False)(params, share, model_state)
+            return jax.shard_map(on_block, **specs, axis_names=set(within), check_vma=False)(
+                params, share, model_state
+            )
         # Under `vmap` the parameters stay whole arrays, which the compiler gathers one at a time.
         for name in reversed(within):
             one = jax.vmap(one, (None, 0, None), axis_name=name, spmd_axis_name=name)
         return one(params, lax.with_sharding_constraint(_without_empty(share), P(*within)), model_state)
 
-    def _on_device(self, sizes: tuple[int, ...], is_whole: bool, params: Any, share: Share, old: Any) -> _Result:
+    def _on_device(
+        self, sizes: tuple[int, ...], is_whole: bool, params: Any, share: Share, old: Any
+    ) -> _Result:
         def first(size: int, params: Any) -> _Result:
             return self._call(params, _first(share.batch, size), share.key, old)
 
         counts = True if share.weight is None else share.weight != 0
         params = _only_if(counts, params) if is_whole and self.workers.within else params
-        if share.count is None:
-            result = first(sizes[0], params)
-        else:
-            result = _of_own_size(first, sizes, share.count, params)
+        is_even = share.count is None
+        result = first(sizes[0], params) if is_even else _of_own_size(first, sizes, share.count, params)
         if share.weight is None:
             return result
         loss, aux = or_zeros(counts, (result.loss, result.aux))
@@ -122,17 +131,23 @@ class Objective:
 
     def _call(self, params: Any, batch: Any, key: Array | None, model_state: Any) -> _Result:
         given = {"model_state": model_state, "key": None if key is None else jax.random.wrap_key_data(key)}
-        output = self.loss_fn(params, batch, **{name: value for name, value in given.items() if value is not None})
+        output = self.loss_fn(
+            params, batch, **{name: value for name, value in given.items() if value is not None}
+        )
         named = named_outputs(output, model_state is not None, self.has_aux)
         loss, aux = jax.tree.map(jnp.asarray, (named["loss"], named.get("aux")))
-        return _Result(loss, jax.tree.map(jnp.asarray, like_model_state(named.get("model_state"), model_state)), aux)
+        return _Result(
+            loss, jax.tree.map(jnp.asarray, like_model_state(named.get("model_state"), model_state)), aux
+        )
 
     def _weight(self, batch: Any, count: Array | None, sizes: tuple[int, ...]) -> Array | None:
         if self.weight_fn is None:
             return None if count is None else count.astype(jnp.float32)
         weights = [jnp.asarray(self.weight_fn(_first(batch, size)), jnp.float32) for size in sizes]
         if weights[0].ndim:
-            raise ValueError(f"weight_fn must return a scalar, such as a sum, but got shape {weights[0].shape}.")
+            raise ValueError(
+                f"weight_fn must return a scalar, such as a sum, but got shape {weights[0].shape}."
+            )
         return weights[0] if count is None else jnp.select([count == size for size in sizes], weights)
 
 
@@ -157,7 +172,9 @@ def _without_empty(share: Share) -> Share:
     return share._replace(batch=jax.tree.map(one, share.batch))
 
 
-def _of_own_size(first: Callable[[int, Any], _Result], sizes: tuple[int, ...], count: Array, params: Any) -> _Result:
+def _of_own_size(
+    first: Callable[[int, Any], _Result], sizes: tuple[int, ...], count: Any, params: Any
+) -> _Result:
     """The loss is opaque, so padding cannot be masked out of it. Each size has its own code."""
     longest = jax.jit(functools.partial(first, sizes[0]))
     traced = longest.trace(params)
@@ -167,11 +184,17 @@ def _of_own_size(first: Callable[[int, Any], _Result], sizes: tuple[int, ...], c
             widths = [(0, want - have) for have, want in zip(x.shape, like.shape, strict=True)]
             return x if x.shape == like.shape else jnp.pad(x, widths)
 
-        return longest(params) if size == sizes[0] else jax.tree.map(pad, first(size, params), traced.out_info)
+        return (
+            longest(params) if size == sizes[0] else jax.tree.map(pad, first(size, params), traced.out_info)
+        )
 
-    if holds_collective(traced.jaxpr.jaxpr):  # Devices in different branches would wait for each other for ever.
+    if holds_collective(
+        traced.jaxpr.jaxpr
+    ):  # Devices in different branches would wait for each other for ever.
         results = [padded(size, _only_if(count == size, params)) for size in sizes]
-        return functools.reduce(lambda a, b: select(count == b[0], b[1], a), zip(sizes, results, strict=True), results[0])
+        return functools.reduce(
+            lambda a, b: select(count == b[0], b[1], a), zip(sizes, results, strict=True), results[0]
+        )
     nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.out_info)
     branches = [*(functools.partial(padded, size) for size in sizes), lambda _: nothing]
     return lax.switch(jnp.sum(count < jnp.array(sizes)), branches, params)

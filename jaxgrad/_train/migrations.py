@@ -56,7 +56,10 @@ Migration = Callable[[Saved, Any], Saved]
 
 def _one_state_a_worker(saved: Saved, like: Any) -> Saved:
     """With `shard_params`, format 1 held an optimizer state for each device, made for its shards of the parameters."""
-    workers, rows = saved.workers, {x.shape[0] for x in saved.leaves if x.path.startswith(".opt_state") and x.shape}
+    workers, rows = (
+        saved.workers,
+        {x.shape[0] for x in saved.leaves if x.path.startswith(".opt_state") and x.shape},
+    )
     if not isinstance(like, TrainState) or not workers or rows <= {workers}:
         return saved
     devices, old = max(rows) // workers, {leaf.path: leaf for leaf in saved.leaves}

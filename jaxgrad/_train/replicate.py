@@ -74,9 +74,19 @@ def replicate(tree: Any, mesh: Mesh | int | None = None, *, axis_name: AxisName 
     workers = Workers.of(worker_mesh(mesh, axis_name), axis_name)
 
     def kept(leaf: Any) -> P:
-        sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-        spec = sharding.spec if isinstance(sharding, NamedSharding) and sharding.mesh.shape == workers.mesh.shape else ()
-        return P(*(tuple(name for name in axes_of(entry) if name in workers.within) or None for entry in spec))
+        sharding = (
+            jax.typeof(leaf).sharding
+            if isinstance(leaf, jax.core.Tracer)
+            else getattr(leaf, "sharding", None)
+        )
+        spec = (
+            sharding.spec
+            if isinstance(sharding, NamedSharding) and sharding.mesh.shape == workers.mesh.shape
+            else ()
+        )
+        return P(
+            *(tuple(name for name in axes_of(entry) if name in workers.within) or None for entry in spec)
+        )
 
     return copies(tree, jax.tree.map(kept, tree), workers)
 
@@ -87,7 +97,9 @@ def copies(tree: Any, specs: Any, workers: Workers) -> Any:
     tree = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), tree, specs)
     mapped = jax.shard_map(add_axis, mesh=mesh, in_specs=(specs,), out_specs=with_axis)
     # XLA returns an empty leaf unsplit, which pmap refuses. The other leaves do not move.
-    return jax.device_put(jax.jit(mapped)(tree), jax.tree.map(lambda spec: NamedSharding(mesh, spec), with_axis))
+    return jax.device_put(
+        jax.jit(mapped)(tree), jax.tree.map(lambda spec: NamedSharding(mesh, spec), with_axis)
+    )
 
 
 def unreplicate(tree: Any) -> Any:

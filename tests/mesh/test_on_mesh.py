@@ -44,7 +44,9 @@ OTHERS = {
     "quantize in odd blocks": share(jg.quantize(4, block_size=100)),
     "muon": optax.chain(share(), optax.contrib.muon(0.1)),
     "adafactor": optax.chain(share(), optax.adafactor(0.1)),
-    "accumulate, skip_nonfinite": jg.accumulate(jg.skip_nonfinite(share(jg.cast("float16")), axis_name=AXIS), 2),
+    "accumulate, skip_nonfinite": jg.accumulate(
+        jg.skip_nonfinite(share(jg.cast("float16")), axis_name=AXIS), 2
+    ),
     "optax's wrappers": optax.chain(
         share(), optax.MultiSteps(optax.apply_if_finite(optax.adam(0.1), 3), 2).gradient_transformation()
     ),
@@ -67,7 +69,9 @@ def compare(tx, mesh, shapes=SHAPES, specs=SPECS, **extra):
     params = place(params, specs, mesh)
     first = state = sharded.init(params)
     grads = [normal(seed, shapes, workers) for seed in (1, 2)]
-    update = jax.jit(sharded.update).lower(place(grads[0], specs, mesh, AXIS), state, params, **extra).compile()
+    update = (
+        jax.jit(sharded.update).lower(place(grads[0], specs, mesh, AXIS), state, params, **extra).compile()
+    )
     for each in grads:
         updates, state = update(place(each, specs, mesh, AXIS), state, params, **extra)
         assert_same(updates, row(team(each, **extra)))
@@ -127,7 +131,9 @@ def test_a_leaf_too_large_to_index_goes_in_parts(compressor, monkeypatch):
     assert all(0 < np.count_nonzero(part) < 80 for part in out[0])
 
 
-@pytest.mark.parametrize("compressor", [jg.top_k(density=0.01), jg.best_of(64), jg.quantize(4), jg.cast("bfloat16")])
+@pytest.mark.parametrize(
+    "compressor", [jg.top_k(density=0.01), jg.best_of(64), jg.quantize(4), jg.cast("bfloat16")]
+)
 def test_a_leaf_of_over_two_billion_entries_is_traced(compressor):
     tx, x = FEEDBACK(compressor), jax.ShapeDtypeStruct((40, 4096, 14336), jnp.float32)
     assert jax.eval_shape(lambda x: tx.update(x, tx.init(x))[0], x).shape == x.shape

@@ -156,7 +156,11 @@ def test_without_the_average_the_gradient_sends_nothing_between_workers():
         (SPECS, (), r"batch\['x'\] is sharded as P\(None.*jax.device_put"),
         (SPECS, ("a",), "must be split over the workers"),
         (SPECS, ("a", AXIS), "must be split over the workers"),
-        ({"layers": P(None, (AXIS, "a")), "head": P()}, (AXIS,), r"params\['layers'\].*would cross.*only over"),
+        (
+            {"layers": P(None, (AXIS, "a")), "head": P()},
+            (AXIS,),
+            r"params\['layers'\].*would cross.*only over",
+        ),
     ],
 )
 def test_arrays_that_lie_in_the_wrong_place(kind, mesh_is_set, specs, axes, message):
@@ -180,7 +184,11 @@ def test_a_batch_from_the_host_is_split(kind, mesh_is_set):
     ("make", "error", "message"),
     [
         (lambda m, tx: step_of(jax.value_and_grad(loss_fn), tx), ValueError, "already averaged"),
-        (lambda m, tx: step_of(jg.value_and_grad(loss_fn, m, axis_name="a"), tx), ValueError, "axis_name|'a'"),
+        (
+            lambda m, tx: step_of(jg.value_and_grad(loss_fn, m, axis_name="a"), tx),
+            ValueError,
+            "axis_name|'a'",
+        ),
         (lambda m, tx: ours(jg.share(axis_name="a"), m)[1], NameError, "same axis_name"),
         (lambda m, tx: ours(jg.share(**ON_AXIS), m, "data"), ValueError, "Pass one of"),
         (lambda m, tx: ours(jg.share(**ON_AXIS), 2), TypeError, "mesh must be"),
@@ -195,9 +203,11 @@ def test_mistakes_name_their_fix(make, error, message):
 
 def test_a_second_part_of_the_batch_must_be_listed():
     mesh = two_by_two()
-    grad_fn = jg.value_and_grad(lambda w, x, y: w * (x - y).mean(), mesh, **ON_AXIS)
+    grad_fn = jg.value_and_grad(lambda w, x, y: w * (x.mean() - y.mean()), mesh, **ON_AXIS)
     with pytest.raises(ValueError, match=r"Argument 2.*batch_argnums"):
         jax.jit(grad_fn)(1.0, *split((np.ones(4), np.ones(4)), mesh))
+    with pytest.raises(TypeError, match="batch_argnums"):
+        jg.value_and_grad(lambda w, x, y: w * (x - y).mean(), mesh, **ON_AXIS)(1.0, np.ones(4), np.ones(4))
     with pytest.raises(ValueError, match="3 examples, which do not divide among 2"):
         grad_fn(1.0, np.ones(3), 1.0)
 
@@ -209,7 +219,10 @@ LABELS = {"layers": "shared", "head": "own"}
     ("tx", "message"),
     [
         (optax.sgd(0.1), "exchanges nothing, so"),
-        (optax.partition({"shared": jg.share(**ON_AXIS), "own": optax.adam(1)}, LABELS), r"for params\['head'\], so"),
+        (
+            optax.partition({"shared": jg.share(**ON_AXIS), "own": optax.adam(1)}, LABELS),
+            r"for params\['head'\], so",
+        ),
     ],
 )
 def test_a_leaf_that_is_never_shared(tx, message):

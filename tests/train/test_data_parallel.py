@@ -147,7 +147,9 @@ def test_sharded_parameters_and_state_take_one_part_a_device():
     assert state.opt_state[0].trace["w"].addressable_data(0).shape == (1, 2)
 
 
-@pytest.mark.parametrize("inner", [optax.sgd(1.0), pytest.param(optax.contrib.muon(1.0), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "inner", [optax.sgd(1.0), pytest.param(optax.contrib.muon(1.0), marks=pytest.mark.slow)]
+)
 def test_sharding_the_parameters_changes_no_result(inner):
     def linear(w, batch):
         return jnp.sum(w * batch.mean(0))
@@ -159,7 +161,9 @@ def test_sharding_the_parameters_changes_no_result(inner):
     state, metrics = step(init(zeros), batch)
     expected, _ = inner.update(batch.mean(0) / np.linalg.norm(batch.mean(0)), inner.init(zeros), zeros)
     np.testing.assert_allclose(jaxgrad.unreplicate(state.params), expected, atol=1e-4)
-    np.testing.assert_allclose(metrics.gradient_norm, np.linalg.norm(batch.reshape(2, 4, -1).mean(1), axis=1), 1e-5)
+    np.testing.assert_allclose(
+        metrics.gradient_norm, np.linalg.norm(batch.reshape(2, 4, -1).mean(1), axis=1), 1e-5
+    )
 
 
 @pytest.mark.parametrize("layout", ["two levels", "sharded", "sharded, workers last"])
@@ -184,7 +188,9 @@ def test_a_device_computes_only_its_own_number_of_examples(has_collective):
 
     def watched(params, batch):
         jax.debug.callback(lambda y: sizes.append(len(y)), batch["y"])
-        return loss_fn(params, batch) + (0 * jax.lax.pmax(batch["y"].max(), "workers") if has_collective else 0)
+        return loss_fn(params, batch) + (
+            0 * jax.lax.pmax(batch["y"].max(), "workers") if has_collective else 0
+        )
 
     batches = make_batches([7])
     init, step = jaxgrad.data_parallel(watched, dense_sgd(), 2)
@@ -198,13 +204,15 @@ def test_health_counts_all_the_shards_of_a_worker():
     class Reading(jaxgrad.Listener):
         def on_step(self, report):
             self.found = report.health
-            self.expected = jaxgrad.health(jaxgrad.unreplicate(report.state.opt_state))
+            self.expected = jax.tree.map(float, jaxgrad.health(jaxgrad.unreplicate(report.state.opt_state)))
 
     tx = jaxgrad.share(jaxgrad.error_feedback(jaxgrad.best_of(2)), axis_name="workers")
     init, step = jaxgrad.data_parallel(loss_fn, tx, two_level(), shard_params=True)
     reading = Reading()
     jaxgrad.fit(step, init(initial()), make_batches([8]), listeners=[reading], progress=False)
-    assert reading.found == pytest.approx({**reading.expected, "gradient_norm": reading.expected["update_norm"]})
+    assert reading.found == pytest.approx(
+        {**reading.expected, "gradient_norm": reading.expected["update_norm"]}
+    )
 
 
 def test_flush_ends_a_window_with_or_without_a_batch():
