@@ -31,6 +31,9 @@ def _never(x: Array) -> Array:
 
 
 def _through_a_loop(*arrays: Array) -> list[Array]:
+    if arrays[0].ndim and platforms.may_be_sharded(arrays[0]):  # Reading one of its entries would be a collective.
+        start = [np.int32(0), np.int32(1)], list(arrays)
+        return lax.while_loop(lambda xs: xs[0][0] > xs[0][1], lambda xs: jax.tree.map(lax.neg, xs), start)[1]
     return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], list(arrays))
 
 
@@ -58,11 +61,7 @@ def stored(tree: T, earlier: Array | None = None) -> T:
     leaves, structure = jax.tree.flatten(tree)
     alike: dict[Hashable, list[int]] = {}
     for i, x in enumerate(leaves):
-        if (
-            x.size > LARGE
-            and (jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == np.uint8)
-            and not platforms.may_be_sharded(x)
-        ):
+        if x.size > LARGE and (jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == np.uint8):
             alike.setdefault(varying_axes(x), []).append(i)
     for places in alike.values():
         first = [] if earlier is None else [earlier]

@@ -83,8 +83,9 @@ def take_in(update: Array, draft: Array | None, residual: Array | None, mix: Mix
     def in_place() -> Intake:
         """The total replaces the residual at once. On a CPU, a second buffer costs more than all the rest."""
         x = _scaled(stored(update), mix, dtype)
-        square = lax.dot(x.ravel(), x.ravel())
-        if x.size <= _CACHED:
+        is_sharded = platforms.may_be_sharded(x)
+        square = jnp.sum(x * x) if is_sharded else lax.dot(x.ravel(), x.ravel())
+        if x.size <= _CACHED or is_sharded:
             finite = all_finite(x)
         else:  # The norm settles it and saves a pass, unless huge values made it overflow.
             finite = lax.cond(jnp.isfinite(square), lambda: jnp.isfinite(square), lambda: all_finite(x))
@@ -93,7 +94,6 @@ def take_in(update: Array, draft: Array | None, residual: Array | None, mix: Mix
     return platforms.choose(
         cpu=in_place,
         accelerator=reference if draft is None else lambda: unchecked(_scaled(draft, mix, dtype)),
-        on=update,
     )
 
 
@@ -106,7 +106,7 @@ def final_total(total: Array, update: Array, residual: Array, finite: Array, mix
         decay = mix.decay if mix.decay is None else jnp.where(counts, mix.decay, 1)
         return _total(jnp.where(counts, x, 0), residual, Mix(None, decay, True), True)
 
-    return platforms.choose(cpu=lambda: total, accelerator=again, on=update)
+    return platforms.choose(cpu=lambda: total, accelerator=again)
 
 
 def drafted(tree: Any) -> Any:
