@@ -43,7 +43,13 @@ def _collective(name: str, x: Array, axis_name: Hashable) -> Array:
     if name == "psum":  # Sums are at least float32, where they cannot overflow a narrow payload's dtype.
         x = x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
         return lax.psum(vary_like(x, lax.axis_index(axis_name)), axis_name)
-    return axes.all_gather(x, axis_name) if name == "all_gather" else lax.all_to_all(x, axis_name, 0, 0)
+    if name == "all_gather":
+        return axes.all_gather(x, axis_name)
+    if not _is_manual(
+        x, axis_name
+    ):  # Under `vmap`, JAX gets the shape wrong unless `x` depends on the worker.
+        x = jnp.where(True, x, lax.axis_index(axis_name).astype(x.dtype))
+    return lax.all_to_all(x, axis_name, 0, 0)
 
 
 def _is_manual(x: Array, axis_name: Hashable) -> bool:
