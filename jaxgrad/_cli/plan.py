@@ -53,13 +53,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="FILE", help="save step time against bandwidth as .png, .svg or .pdf"
     )
+    parser.add_argument(
+        "--devices-per-worker",
+        type=flags.whole_number(1, 10**6),
+        default=1,
+        metavar="N",
+        help="that each worker shards the model over, as in FSDP (default: 1)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
 
 
 def run(args: argparse.Namespace) -> int:
     """Prints the plan."""
     try:
-        leaves = model_leaves(args.model)
+        leaves = model_leaves(args.model, args.devices_per_worker)
     except ValueError as error:
         raise UsageError(str(error)) from error
     plot_file = None if args.plot is None else _plot_file(args.plot)
@@ -71,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
             compute_time=args.compute_time,
             latency=args.latency,
             recipes=[recipe.name for recipe in args.recipes],
+            devices_per_worker=args.devices_per_worker,
         )
     print(
         json.dumps(dataclasses.asdict(result) | {"best": result.best.name}, indent=2) if args.json else result

@@ -1,6 +1,8 @@
 """Which recipe is fastest on a link."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ from jaxgrad._measure.codec_time import codec_times
 from jaxgrad._measure.named import PLANNED, RECIPES, Recipe, find_recipes
 from jaxgrad._measure.payloads import plans
 from jaxgrad._measure.plan_report import Option, Plan, transfer_time
-from jaxgrad._measure.shapes import Leaves, distinct, entries, model_leaves
+from jaxgrad._measure.shapes import Leaves, distinct, entries, model_leaves, nbytes, shards
 from jaxgrad._measure.units import parse_bandwidth, parse_count, parse_seconds
 from jaxgrad._optimizers.rmsprop import rmsprop
 
@@ -23,6 +25,7 @@ def plan(
     compute_time: float | str,
     latency: float | str = 0,
     recipes: Iterable[str] | None = None,
+    devices_per_worker: int = 1,
 ) -> Plan:
     """Predicts each recipe's bytes, extra memory and time a step. It says nothing about quality.
 
@@ -39,19 +42,23 @@ def plan(
         latency: One way, which is half of a ping: seconds, or a text such as `"5ms"`.
         recipes: The names of those to consider beside `"dense"`. By default `shared_rmsprop`, `cast`, `quantize`,
             `top_k`, `threshold`, `low_rank`, `random_k` and `diloco`.
+        devices_per_worker: The devices that each worker shards the model over, as in FSDP. They share `bandwidth`,
+            and `compute_time` includes what they send each other for the two passes.
 
     Returns:
         A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict. An option
-        has `name`, `code`, `every`, `bytes_per_worker`, `extra_memory`, `codec_time`, `latency_time`,
-        `transfer_time` and `step_time`, in bytes and seconds. Extra memory is residuals, anchors and outer
-        momentum, and not the buffers that live only during a step.
+        has `name`, `code`, `every`, `bytes_per_worker` (to other workers), `bytes_inside_worker`, `extra_memory`,
+        `memory_per_device`, `codec_time`, `latency_time`, `transfer_time` and `step_time`, in bytes and seconds.
+        Extra memory is a worker's residuals, anchors and outer momentum. A device's memory is its share of the
+        parameters, gradients and all state. Neither counts activations or other buffers of a step.
 
     Example:
         >>> link = {"workers": 8, "bandwidth": "10Mbit", "latency": "5ms"}
         >>> jaxgrad.plan("1M", **link, compute_time="50ms", recipes=["shared_rmsprop"]).best.code
         'jaxgrad.shared_rmsprop(lr, axis_name="workers")'
     """
-    leaves = model_leaves(model)
+    devices = parse_count(devices_per_worker, "devices_per_worker")
+    leaves = model_leaves(model, devices)
     workers = parse_count(workers, "workers")
     if workers < 2:
         raise ValueError("workers must be at least 2: a worker that is alone sends nothing")
@@ -62,11 +69,16 @@ def plan(
     chosen = [recipe for recipe in RECIPES.values() if recipe.name == "dense" or recipe in named]
 
     timed = codec_times([recipe for recipe in chosen if recipe.name != "dense"], leaves, workers)
+    whole, share = (sum(nbytes(x, among) for x in leaves) for among in (1, devices))
     options = []
     for recipe in chosen:
         sent = bytes_per_step(recipe, leaves, workers)
+        tx, optimizer = recipe.build(1.0, workers), rmsprop(1.0, momentum=recipe.momentum)
+        gathered = _gathered_bytes(recipe, leaves, workers, devices)
+        # The devices divide the work, except on the leaves that each holds whole.
+        work = min(1, (share + gathered * (1 - 1 / devices)) / whole)
         parts = {
-            "codec_time": timed.get(recipe.name, 0.0),
+            "codec_time": timed.get(recipe.name, 0.0) * work,
             "latency_time": latency_seconds * hops_per_step(recipe, leaves, workers),
             "transfer_time": transfer_time(sent, bits_per_second),
         }
@@ -76,14 +88,23 @@ def plan(
                 code=recipe.code(workers),
                 every=recipe.every,
                 bytes_per_worker=sent,
-                extra_memory=_extra_memory(recipe, leaves, workers),
+                bytes_inside_worker=_fsdp_bytes(leaves, devices) + (devices - 1) * gathered / recipe.every,
+                extra_memory=_state_bytes(tx, leaves) - _state_bytes(optimizer, leaves),
+                memory_per_device=2 * share + _state_bytes(tx, leaves, devices),
                 step_time=compute_seconds + sum(parts.values()),
                 **parts,
             )
         )
     device = jax.local_devices()[0].device_kind
     return Plan(
-        entries(leaves), workers, bits_per_second, latency_seconds, compute_seconds, device, tuple(options)
+        entries(leaves),
+        workers,
+        bits_per_second,
+        latency_seconds,
+        compute_seconds,
+        device,
+        tuple(options),
+        devices,
     )
 
 
@@ -100,12 +121,30 @@ def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     return sum(2 if kind == "psum" else 1 for _, kind in collectives) * (workers - 1) / recipe.every
 
 
-def _extra_memory(recipe: Recipe, leaves: Leaves, workers: int) -> int:
-    def state_bytes(tx: optax.GradientTransformation, leaf: jax.ShapeDtypeStruct) -> int:
-        # Counters and other scalars come once for the model, not once for each leaf.
-        return sum(
-            x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(tx.init, leaf)) if x.ndim
-        )
+def _gathered_bytes(recipe: Recipe, leaves: Leaves, workers: int, devices: int) -> int:
+    """The size of the sharded leaves that a scheme needs whole, on each of a worker's devices."""
+    (groups,) = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
+    return sum(
+        math.prod(shape) * group.leaf.dtype.itemsize
+        for group in groups
+        # Two sums are products with the leaf, which the compiler makes shard by shard.
+        if not (group.codec.in_two_sums or replace(group, leaf=replace(group.leaf, _sharded=True)).in_place)
+        for unit in group.units
+        for shape in unit.shapes
+        if shards(shape, devices) > 1
+    )
 
-    whole, optimizer = recipe.build(1.0, workers), rmsprop(1.0, momentum=recipe.momentum)
-    return sum(count * (state_bytes(whole, x) - state_bytes(optimizer, x)) for x, count in distinct(leaves))
+
+def _fsdp_bytes(leaves: Leaves, devices: int) -> int:
+    """A sharded leaf is gathered for each pass, and its gradient scattered. Another's gradient is all-reduced."""
+    return (devices - 1) * sum((3 if shards(x.shape, devices) > 1 else 2) * nbytes(x) for x in leaves)
+
+
+def _state_bytes(tx: optax.GradientTransformation, leaves: Leaves, devices: int = 1) -> int:
+    # Counters and other scalars come once for the model, not once for each leaf.
+    return sum(
+        count * nbytes(x, devices)
+        for leaf, count in distinct(leaves)
+        for x in jax.tree.leaves(jax.eval_shape(tx.init, leaf))
+        if x.ndim
+    )

@@ -21,12 +21,14 @@ class Option:
         name: The recipe's name.
         code: The line that builds it, given a learning rate `lr`.
         every: The steps between two exchanges.
-        bytes_per_worker: What one worker sends per step.
+        bytes_per_worker: What one worker, with all its devices, sends to the others per step.
         extra_memory: Bytes of state on each worker, beside the optimizer's own.
         codec_time: What its update takes beyond an optimizer alone, measured on the local device.
         latency_time: The wait for the link's latency.
         transfer_time: The wait for the link's bandwidth.
         step_time: The sum of those three and the compute time.
+        bytes_inside_worker: What a worker's devices send each other per step, for FSDP and for the scheme.
+        memory_per_device: A device's share of the parameters, their gradients and all state.
     """
 
     name: str
@@ -38,6 +40,8 @@ class Option:
     latency_time: float
     transfer_time: float
     step_time: float
+    bytes_inside_worker: float
+    memory_per_device: int
 
 
 def transfer_time(bytes_per_worker: float, bits_per_second: float) -> float:
@@ -57,6 +61,7 @@ class Plan:
         compute_time: A step with no exchange, in seconds.
         device: The kind of device on which the codecs were timed.
         options: One for each recipe, dense first.
+        devices_per_worker: The devices that each worker shards the model over.
     """
 
     parameters: int
@@ -66,6 +71,7 @@ class Plan:
     compute_time: float
     device: str
     options: tuple[Option, ...]
+    devices_per_worker: int = 1
 
     @property
     def best(self) -> Option:
@@ -95,12 +101,16 @@ class Plan:
 
     def __repr__(self) -> str:
         dense = self.options[0]
-        header = ("recipe", "bytes a step", "extra memory", "codec", "link", "time a step", "speed-up")
+        sharded = self.devices_per_worker > 1
+        links = ("between workers", "inside a worker") if sharded else ("bytes a step",)
+        header = ("recipe", *links, "extra memory", "on a device", "codec", "link", "time a step", "speed-up")
         rows = [
             (
                 option.name,
                 format_bytes(option.bytes_per_worker),
+                *([format_bytes(option.bytes_inside_worker)] if sharded else []),
                 format_bytes(option.extra_memory),
+                format_bytes(option.memory_per_device),
                 format_seconds(option.codec_time),
                 format_seconds(option.latency_time + option.transfer_time),
                 format_seconds(option.step_time),
@@ -110,13 +120,16 @@ class Plan:
         ]
         caveat = (
             "This predicts time, not quality: `jaxgrad compare` measures the loss.\n"
+            "A device holds its share of the parameters, gradients and state, and activations besides.\n"
             f"The codecs were timed on this machine ({self.device}), so run it on the kind that will train."
         )
-        return "\n\n".join([self._setting(), table(header, rows, align="lrrrrrr"), *self._verdict(), caveat])
+        grid = table(header, rows, align="l".ljust(len(header), "r"))
+        return "\n\n".join([self._setting(), grid, *self._verdict(), caveat])
 
     def _setting(self) -> str:
+        devices = f" of {self.devices_per_worker:,} devices" if self.devices_per_worker > 1 else ""
         return (
-            f"{self.parameters:,} parameters, {self.workers:,} workers, "
+            f"{self.parameters:,} parameters, {self.workers:,} workers{devices}, "
             f"{format_bandwidth(self.bits_per_second)}, latency {format_seconds(self.latency)}, "
             f"compute {format_seconds(self.compute_time)} a step"
         )

@@ -15,12 +15,12 @@ Leaves = list[jax.ShapeDtypeStruct]
 _MAX_PARAMETERS = 10**14
 
 
-def model_leaves(model: Any) -> Leaves:
+def model_leaves(model: Any, devices: int = 1) -> Leaves:
     """The floating-point leaves of a pytree, or a transformer's worth of matrices for a parameter count."""
     if isinstance(model, np.number):
         model = model.item()
     if isinstance(model, str | int | float):
-        return _typical_leaves(parse_count(model, "model"))
+        return _typical_leaves(parse_count(model, "model"), devices)
     arrays = [x for x in jax.tree.leaves(model) if hasattr(x, "shape") and hasattr(x, "dtype")]
     leaves = [
         jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays if _trains(x)
@@ -45,6 +45,16 @@ def entries(leaves: Leaves) -> int:
     return sum(x.size for x in leaves)
 
 
+def shards(shape: tuple[int, ...], devices: int) -> int:
+    """The parts of an array among a worker's devices. It stays whole if their number divides no axis."""
+    return devices if any(size % devices == 0 for size in shape) else 1
+
+
+def nbytes(x: jax.ShapeDtypeStruct, devices: int = 1) -> int:
+    """What each of a worker's devices holds of an array."""
+    return x.size * x.dtype.itemsize // shards(x.shape, devices)
+
+
 def distinct(leaves: Leaves) -> list[tuple[jax.ShapeDtypeStruct, int]]:
     """Each shape and dtype once, with the number of leaves that have it."""
     return list(collections.Counter(leaves).items())
@@ -54,11 +64,12 @@ def _trains(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact) and math.prod(array.shape) > 0
 
 
-def _typical_leaves(count: int) -> Leaves:
+def _typical_leaves(count: int, devices: int) -> Leaves:
     if count > _MAX_PARAMETERS:
         raise ValueError(f"model must have at most {_MAX_PARAMETERS:.0e} parameters, not {count:.3g}")
     # A transformer of width d has 12 matrices of d x d a layer, and about d / 128 layers.
     width = min(2 ** round(math.log2(count * 128 / 12) / 3), math.isqrt(count), 2**15)
+    width = width // devices * devices or width  # As a model for these devices would be.
     matrices, rest = divmod(count, width * width)
     rows, loose = divmod(rest, width)
     shapes = [(width, width)] * matrices + [(rows, width), (loose,)]

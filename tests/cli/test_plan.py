@@ -31,7 +31,15 @@ def test_every_recipe_for_70b_parameters_on_1024_workers(capsys, tmp_path):
 
 def test_the_table(capsys):
     assert main(["plan", "1M", *LINK, "--recipes=dense"]) == 0
-    assert re.search(r"dense +7.99 MB +0 B +0 ms +6.69 ms +8.01 s +1x", capsys.readouterr().out)
+    assert re.search(r"dense +7.99 MB +0 B +16 MB +0 ms +6.69 ms +8.01 s +1x", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("devices", "inside", "memory"), [(8, "672 GB", "16 GB"), (6, "480 GB", "21.3 GB")])
+def test_the_table_for_workers_of_several_devices(capsys, devices, inside, memory):
+    assert main(["plan", "8B", *LINK, "--recipes=dense", f"--devices-per-worker={devices}"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(rf"(?s)workers of {devices} devices.*between workers +inside a worker", output)
+    assert re.search(rf"dense +63.9 GB +{inside} +0 B +{memory} ", output)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +51,7 @@ def test_the_table(capsys):
         (["1M", *LINK, "--latency=5"], "--latency.*5ms or 5s"),
         (["1M", *LINK, "--compute-time=soon"], "--compute-time.*'soon'"),
         (["1M", *LINK, "--workers=1"], "--workers"),
+        (["1M", *LINK, "--devices-per-worker=0"], "--devices-per-worker"),
         (["1M", *LINK, "--recipes=zip"], "'zip'.*diloco"),
         (["1M", *LINK, "--plot=plan.doc"], r"'plan.doc'.*\.png"),
     ],

@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxgrad
 from jaxgrad._measure.named import PLANNED, RECIPES
 from jaxgrad._measure.shapes import entries, model_leaves, sample_leaves
+from tests.measure.links import FSDP, WORKERS, mesh_of
 
 LINK = {"workers": 4, "bandwidth": "1Gbit", "compute_time": "100ms"}
 
@@ -22,6 +25,33 @@ def test_dense_by_hand():
     (dense,) = jaxgrad.plan(model, **LINK, latency="2ms", recipes=["dense"]).options
     assert (dense.bytes_per_worker, dense.extra_memory, dense.codec_time) == (6e6, 0, 0)
     assert dense.step_time == pytest.approx(0.1 + 6 * 0.002 + 0.048 * 1514 / 1448)
+
+
+def test_a_leaf_that_the_devices_do_not_divide_stays_whole():
+    model = [jnp.zeros((7, 100)), jnp.zeros((7, 9))]
+    (dense,) = jaxgrad.plan(model, **LINK, recipes=["dense"], devices_per_worker=4).options
+    # Parameters, gradients, and two statistics.
+    assert dense.memory_per_device == 4 * 4 * (700 / 4 + 63)
+    assert dense.bytes_inside_worker == 4 * (3 * 3 * 700 + 2 * 3 * 63)
+    assert dense.bytes_per_worker == 1.5 * 4 * 763
+
+
+@pytest.mark.slow
+def test_workers_of_several_devices_against_the_compiled_update():
+    mesh, names = mesh_of(jax.devices()), ["shared_rmsprop", "quantize", "top_k", "low_rank"]
+    params = jax.device_put(jnp.zeros((1024, 1024)), NamedSharding(mesh, P(FSDP)))
+    grads = jax.device_put(jnp.zeros((2, 1024, 1024)), NamedSharding(mesh, P(WORKERS, FSDP)))
+    plan = jaxgrad.plan(params, **LINK | {"workers": 2}, recipes=names, devices_per_worker=4)
+    for option in plan.options:
+        tx = jaxgrad.on_mesh(RECIPES[option.name].build(0.1, 2), mesh, axis_name=WORKERS)
+        state = tx.init(params)
+        sent = jaxgrad.traffic(tx.update, grads, state, params)
+        held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves((params, grads, state)))
+        assert option.bytes_per_worker == pytest.approx(sent.between_workers(WORKERS), rel=0.01)
+        assert option.memory_per_device == pytest.approx(held, rel=0.01)
+        # The two passes are not in this program.
+        for_the_scheme = option.bytes_inside_worker - 3 * 3 * params.nbytes
+        assert for_the_scheme == pytest.approx(sent.inside_worker(WORKERS), abs=params.nbytes / 10)
 
 
 def test_a_slow_link_wants_compression():
@@ -79,6 +109,7 @@ def test_a_count_becomes_that_many_entries_and_a_small_sample(count):
         ({"model": 1e20}, "at most"),
         ({"workers": 1}, "at least 2"),
         ({"workers": 2.5}, "workers"),
+        ({"devices_per_worker": 0}, "devices_per_worker"),
         ({"bandwidth": 1e9}, "no unit"),
         ({"compute_time": -1}, "compute_time"),
         ({"latency": "5"}, "5ms or 5s"),
