@@ -37,11 +37,12 @@ from jaxgrad._timing.local_steps import local_steps as local_steps
 from jaxgrad._timing.skip_nonfinite import skip_nonfinite as skip_nonfinite
 from jaxgrad._train.checkpoint import restore as restore
 from jaxgrad._train.checkpoint import save as save
+from jaxgrad._train.checkpointing import Checkpoint as Checkpoint
 from jaxgrad._train.counting import step_count as step_count
 from jaxgrad._train.data_parallel import data_parallel as data_parallel
+from jaxgrad._train.export import export as export
 from jaxgrad._train.fit import fit as fit
 from jaxgrad._train.layout import TrainState as TrainState
-from jaxgrad._train.listeners import Checkpoint as Checkpoint
 from jaxgrad._train.listeners import EarlyStopping as EarlyStopping
 from jaxgrad._train.listeners import Evaluation as Evaluation
 from jaxgrad._train.listeners import JsonLogger as JsonLogger
@@ -50,6 +51,7 @@ from jaxgrad._train.placement import is_gpu_available as is_gpu_available
 from jaxgrad._train.placement import move_to as move_to
 from jaxgrad._train.placement import move_to_cpu as move_to_cpu
 from jaxgrad._train.placement import move_to_gpu as move_to_gpu
+from jaxgrad._train.programs import check_workers as check_workers
 from jaxgrad._train.replicate import replicate as replicate
 from jaxgrad._train.replicate import unreplicate as unreplicate
 from jaxgrad._train.report import Listener as Listener

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Place:
         host: The machine of rank 0, which runs the coordinator.
         port: The coordinator's port.
         own_gpus: How many GPUs the launcher gave to this process alone, or 0.
+        spans_machines: Whether torchrun or `jaxgrad launch` says that there are several.
     """
 
     rank: int
@@ -40,6 +42,7 @@ class Place:
     host: str
     port: int
     own_gpus: int = 0
+    spans_machines: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,7 @@ class _Names:
 _TORCH = _Names("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _OPEN_MPI = _Names(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
 _HYDRA = _Names("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # Intel MPI and MPICH
+_KUBEFLOW = _Names("JAX_PROCESS_ID", "JAX_NUM_PROCESSES", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _SLURM = _Names("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
 # srun sets both counts, but a container may be given only this one, which JAX's own detection reads.
 _SLURMS = (_SLURM, dataclasses.replace(_SLURM, count="SLURM_NTASKS"))
@@ -82,7 +86,13 @@ def find_place(environment: Environment) -> Place | None:
         raise ValueError(f"{names.local_rank}={local_rank} cannot exceed {names.rank}={rank}")
     host, port = _coordinator(env, names, one_machine=local_count == count)
     own_gpus = _slurm_gpus(env) if names in _SLURMS else 0
-    return Place(rank, count, local_rank, local_count, host, port, own_gpus)
+    spans_machines = names is _TORCH and env.get("GROUP_WORLD_SIZE", "1") != "1"
+    return Place(rank, count, local_rank, local_count, host, port, own_gpus, spans_machines)
+
+
+def in_kubernetes_job(env: Environment) -> bool:
+    """Says whether JAX should ask Kubernetes for this process's place, because no launcher has given one."""
+    return "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env and _launcher(env) is None
 
 
 def in_tpu_pod(env: Environment) -> bool:
@@ -118,6 +128,8 @@ def _launcher(env: Environment) -> _Names | None:
         outer = _HYDRA
     elif _in_slurm_step(env):
         outer = next((names for names in _SLURMS if names.count in env), _SLURM)
+    elif _KUBEFLOW.rank in env or _KUBEFLOW.count in env:
+        outer = _KUBEFLOW
     else:
         outer = None
     if _TORCH.rank not in env:
@@ -131,9 +143,26 @@ def _launcher(env: Environment) -> _Names | None:
 
 def _in_slurm_step(env: Environment) -> bool:
     """A batch script and an interactive shell have a rank too, but nobody else runs their command."""
-    if "SLURM_PTY_PORT" in env or not (_SLURM.count in env or "SLURM_STEP_NODELIST" in env):
+    if not (_SLURM.count in env or "SLURM_STEP_NODELIST" in env):
         return False
-    return not _SLURM_SPECIAL_STEP.fullmatch(env.get("SLURM_STEP_ID", ""))
+    return not _SLURM_SPECIAL_STEP.fullmatch(env.get("SLURM_STEP_ID", "")) and not _typed_into_slurm_shell(
+        env
+    )
+
+
+def _typed_into_slurm_shell(env: Environment) -> bool:
+    """The tasks of an `srun` within `srun --pty bash` inherit the shell's variable, but not its terminal."""
+    if (
+        "SLURM_PTY_PORT" not in env
+        or env.get(_SLURM.rank) != "0"
+        or env.get("SLURM_TASK_PID") == str(os.getpid())
+    ):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _check_nesting(env: Environment, outer: _Names) -> None:
@@ -149,8 +178,8 @@ def _check_nesting(env: Environment, outer: _Names) -> None:
 
 
 def _local_place(env: Environment, names: _Names, count: int) -> tuple[int, int | None]:
-    if names is _TORCH and names.local_rank not in env and names.local_count not in env:
-        return 0, 1
+    if names in (_TORCH, _KUBEFLOW) and names.local_rank not in env and names.local_count not in env:
+        return 0, 1 if names is _TORCH else None
     _require(env, names, names.local_rank)
     local_rank = _number(env, names.local_rank)
     source = names.local_count if names.local_count in env else _TORCH.local_count
@@ -197,6 +226,8 @@ def _coordinator(env: Environment, names: _Names, *, one_machine: bool) -> tuple
         if not match or not 0 < int(match[2]) <= MAX_PORT:
             raise ValueError(f"JAX_COORDINATOR_ADDRESS must be HOST:PORT, not {address!r}")
         return match[1].strip("[]"), int(match[2])
+    if names is _KUBEFLOW:
+        _require(env, names, "JAX_COORDINATOR_ADDRESS")
     if names is _TORCH:
         _require(env, names, "MASTER_ADDR", "MASTER_PORT")
     return LOOPBACK if one_machine else _host(env, names), _port(env, names)

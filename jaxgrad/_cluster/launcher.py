@@ -15,10 +15,13 @@ from pathlib import Path
 
 import psutil
 
-from jaxgrad._cluster import network
+from jaxgrad._cluster import network, peers
 from jaxgrad._cluster.output import Relay
 
-_GRACE_SECONDS = 5
+SHUTDOWN_SECONDS = 30  # torchrun's
+
+# Without the process that failed, the others can save nothing.
+_AFTER_FAILURE_SECONDS = 5
 _KILL_SECONDS = 3
 _POLL_SECONDS = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,6 +34,9 @@ class Job:
     Attributes:
         command: What follows `python`: a script or `-m` and a module, and then its arguments.
         master_port: `None` takes a free port, on one machine.
+        shutdown_timeout: The seconds from passing on a signal to SIGKILL.
+        peer_timeout: The seconds after which a frozen process has failed.
+        run_id: `None` makes one up.
     """
 
     command: Sequence[str]
@@ -40,6 +46,9 @@ class Job:
     master_addr: str
     master_port: int | None
     max_restarts: int
+    shutdown_timeout: int = SHUTDOWN_SECONDS
+    peer_timeout: int = peers.DEFAULT_TIMEOUT
+    run_id: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +66,12 @@ def launch(job: Job) -> int:
         OSError: The port is in use, or a process could not be started.
     """
     # The launchers of several machines have no way to agree on a name, and torchrun's default is "none".
-    run_id = str(uuid.uuid4()) if job.nnodes == 1 else "none"
+    run_id = job.run_id or (str(uuid.uuid4()) if job.nnodes == 1 else "none")
     code = 0
     for restarts in range(job.max_restarts + 1):
         if restarts:
             _say(f"restart {restarts} of {job.max_restarts}")
-        with contextlib.closing(Relay()) as relay, _signals() as received, _Group() as group:
+        with contextlib.closing(Relay()) as relay, _signals() as received, _Group(job) as group:
             for variables in _variables(job, run_id, restarts):
                 group.start(job.command, variables, relay)
             relay.start()
@@ -89,7 +98,9 @@ def _variables(job: Job, run_id: str, restarts: int) -> Iterator[dict[str, str]]
     """Yields each process's environment, with the variables that torchrun sets."""
     port = job.master_port or network.free_port()
     if job.node_rank == 0:
-        network.check_port(job.master_addr, port, "choose another with --master-port")
+        network.check_port(
+            job.master_addr if job.nnodes == 1 else "", port, "choose another with --master-port"
+        )
     count = job.nnodes * job.nproc_per_node
     defaults = {"OMP_NUM_THREADS": "1"} if job.nproc_per_node > 1 else {}
     for local_rank in range(job.nproc_per_node):
@@ -110,6 +121,7 @@ def _variables(job: Job, run_id: str, restarts: int) -> Iterator[dict[str, str]]
             "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
             "TORCHELASTIC_RUN_ID": run_id,
             "TORCHELASTIC_USE_AGENT_STORE": False,
+            peers.TIMEOUT_VARIABLE: job.peer_timeout,
         }
         yield {**defaults, **os.environ, **{name: str(value) for name, value in variables.items()}}
 
@@ -119,8 +131,10 @@ def _signals() -> Iterator[list[int]]:
     """Collects the signals that ask the launcher to stop, so that none can cut the clean-up short."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
+    optional = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    numbers += [
+        number for number in optional if signal.getsignal(number) != signal.SIG_IGN
+    ]  # As under nohup.
     with contextlib.ExitStack() as restore:
         for number in numbers:
             previous = signal.signal(number, lambda number, _: received.append(number))
@@ -137,7 +151,10 @@ def _adopt_orphans(adopt: bool) -> None:
 class _Group:
     """The processes of one attempt. Leaving the `with` block ends them and all that they started."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._grace = min(_AFTER_FAILURE_SECONDS, job.shutdown_timeout)
+        self._awake: dict[int, float] = {}
         self.ranks: dict[int, int] = {}
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._failures: list[_Failure] = []
@@ -155,7 +172,8 @@ class _Group:
         # The process that failed is already on its way out, and may be writing its last words.
         leaving = {failure.pid for failure in self._failures}
         self._signal([each for each in self._alive() if each.pid not in leaving], self._stop_signal)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        self._signal(self._alive(), signal.SIGCONT)  # A frozen process would not see it.
+        deadline = time.monotonic() + self._grace
         while (alive := self._alive()) and time.monotonic() < deadline + _KILL_SECONDS:
             if time.monotonic() >= deadline:
                 self._signal(alive, signal.SIGKILL)
@@ -192,14 +210,27 @@ class _Group:
         while self._running and not self._failures and not signals:
             select.select([self._reports], [], [], _POLL_SECONDS)
             self._reap()
+            self._kill_the_frozen()
             if select.select([self._reports], [], [], 0)[0]:
                 lines = os.read(self._reports, 2**16).splitlines()
                 reports = [_Failure(*map(int, line.split())) for line in lines]
                 # Reports are in order. A death without one goes first: it breaks the others' links.
                 self._failures = [each for each in self._failures if each not in reports] + reports
         if signals:
-            self._stop_signal = signals[0]
+            self._stop_signal, self._grace = signals[0], self._job.shutdown_timeout
         return self._failures[0] if self._failures else None
+
+    def _kill_the_frozen(self) -> None:
+        """Its peers end by themselves, but they may be on other machines, or there may be none."""
+        if not self._job.max_restarts and self._job.nnodes * self._job.nproc_per_node == 1:
+            return
+        for pid in self._running:
+            if pid not in self._awake or psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+                self._awake[pid] = time.monotonic()
+            elif time.monotonic() - self._awake[pid] > self._job.peer_timeout:
+                _say(f"rank {self.ranks[pid]} has been frozen for {self._job.peer_timeout} seconds")
+                os.kill(pid, signal.SIGKILL)
+                del self._awake[pid]
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -63,7 +63,8 @@ def wait_for_coordinator(host: str, port: int, timeout: float) -> None:
                 raise TimeoutError(
                     f"could not reach the coordinator at {join(host, port)} within {timeout:g} seconds "
                     f"({error}). Check that rank 0 runs there and that no firewall blocks the port, or "
-                    "give initialize() a longer timeout"
+                    "give initialize() a longer timeout. Under an elastic torchrun, set "
+                    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every machine"
                 ) from None
         time.sleep(_RETRY_SECONDS)
 
@@ -75,14 +76,14 @@ def bypass_proxy(host: str) -> None:
         os.environ["no_grpc_proxy"] = f"{others},{host}" if others else host  # noqa: SIM112
 
 
-def bind_gloo(host: str, port: int) -> None:
+def bind_gloo(host: str, port: int, *, is_local: bool) -> None:
     """Makes Gloo listen where the other processes can reach it. Call it once they have all joined.
 
     Left alone, Gloo takes the address of the machine's name. That is open to the network in a one-machine
     job, and on Debian and Ubuntu it is 127.0.1.1, which no other machine can reach. JAX has no public way
     to choose, so this fills in an argument of the private function that it calls to start the CPU backend.
     """
-    if is_loopback(host):
+    if is_local:
         where = {"hostname": LOOPBACK}
     elif interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         where = {"interface": interface}

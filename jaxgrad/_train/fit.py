@@ -1,29 +1,29 @@
 """The training loop."""
 
-import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxgrad._checks import static_integer
+from jaxgrad._train import position, programs, recipe_note, turns
+from jaxgrad._train.checkpointing import Checkpoint
 from jaxgrad._train.data_parallel import Metrics
 from jaxgrad._train.layout import TrainState
-from jaxgrad._train.listeners import Checkpoint, Evaluation
-from jaxgrad._train.meetings import Offer, describe, placed_batches
+from jaxgrad._train.listeners import EarlyStopping, Evaluation
+from jaxgrad._train.meetings import Meetings, Turn
+from jaxgrad._train.pace import Pace
 from jaxgrad._train.processes import gather
 from jaxgrad._train.progress import progress_display
 from jaxgrad._train.reader import Reader
 from jaxgrad._train.report import Listener, Report
 from jaxgrad._train.signals import HeldSignals, deliver
 from jaxgrad._train.watch import ResidualWatch
-
-# Enough to keep the devices busy. With no limit, JAX 0.10 can deadlock virtual CPU devices.
-_MOST_STEPS_IN_FLIGHT = 8
 
 
 def fit(
@@ -39,12 +39,14 @@ def fit(
     """Trains on `batches` until they end, `steps` is reached or a listener stops it, then flushes.
 
     Batches may have any number of examples, and every example counts exactly once. With many processes, each
-    passes its own batches, and the run ends when all have none left.
+    passes its own batches, and the run ends when all have none left. Before the first step they compare their
+    programs, as `check_workers` does. They agree on the steps ahead of time, so no step waits for that.
 
-    With a `Checkpoint` listener, the same script run again goes on from the newest checkpoint, and skips the
-    batches that it has trained on. Ctrl-C and SIGTERM take effect after the listeners' `on_end`.
+    With a `Checkpoint` listener, the same script run again goes on from the newest checkpoint, and past the
+    batches that it has trained on. Ctrl-C and SIGTERM take effect after the listeners' `on_end`, and so do SIGHUP,
+    SIGUSR1 and SIGUSR2 unless the program handles them.
 
-    It runs up to 8 steps ahead of the devices, and waits for the latest only if a listener reads a value.
+    It runs up to 8 steps, or 2 seconds, ahead of the devices, unless a listener reads a value.
 
     It gives one `RuntimeWarning` if, over the second half of the steps so far, the residual's norm has grown 1,000
     times, or has grown by half and is over `4 / density` times the largest update (1,024 times with no density).
@@ -53,14 +55,13 @@ def fit(
         step: The `step` of `data_parallel`.
         state: The state to go on from. It is donated, so use the one returned.
         batches: An iterable of pytrees of arrays, read on a thread. Or a function that takes the number of
-            steps done and returns the batches from there on, so that resuming has nothing to skip. Arrays may be
-            NumPy's, JAX's or CPU tensors. If a read is stuck for over 5 seconds at the end, the thread ends when
-            it returns.
+            steps done and returns the batches from there on, so that resuming has nothing to skip. A Grain iterator
+            or a torchdata loader resumes from its saved position. Arrays may be NumPy's, JAX's or CPU tensors. If a
+            read is stuck for over 5 seconds at the end, the thread ends when it returns.
         steps: The `state.step` at which to stop.
-        listeners: `Listener`s, called in order, evaluations first.
-        prefetch: How many batches to read ahead. With many processes it is also the number of steps between
-            two of their meetings, at which a stop, a signal or an exception takes effect. A run that stops early
-            has taken up to this many more from an iterator.
+        listeners: `Listener`s, called in order, but evaluations first and a `Checkpoint` after any `EarlyStopping`.
+        prefetch: How many batches to read ahead. Many processes read further, up to 64, if that is what covers their
+            link's round trips. A run that stops early has taken that many more from an iterator.
         progress: Whether the first process shows progress on stderr: a bar, or in a log a line every 30 seconds.
 
     Returns:
@@ -72,28 +73,35 @@ def fit(
     if not isinstance(getattr(state.step, "sharding", None), NamedSharding):
         state, _ = step(state, None, flush=np.False_)  # Changes nothing, but puts it on the step's devices.
 
-    given = int(state.step)
-    run = _Run(step, state, [*listeners, ResidualWatch()])
-    if steps is not None and run.count > max(steps, given):
-        raise ValueError(f"The checkpoint is at step {run.count}, past steps={steps}. Use a new folder.")
-    if callable(batches) and not isinstance(batches, Iterable):
-        source, skip = batches(run.count), 0
-    else:
-        source, skip = batches, max(run.count - given, 0)
-    limit = None if steps is None else max(steps - run.count, 0)
-    reader = Reader(source, skip=skip, limit=limit, depth=prefetch)
-    display = contextlib.nullcontext(lambda step, loss: None)
-    if progress and jax.process_index() == 0:
+    given, signals = int(state.step), HeldSignals()
+    with _Run(step, state, [*listeners, ResidualWatch()], signals) as run:
+        run.start(steps)
+        if steps is not None and run.count > max(steps, given):
+            raise ValueError(f"The checkpoint is at step {run.count}, past steps={steps}. Use a new folder.")
+        if callable(batches) and not isinstance(batches, Iterable):
+            source, skip, place = batches(run.count), 0, None
+        else:
+            source, skip, place = batches, max(run.count - given, 0), run.resumed.get("position")
+        iterator, moved, where = position.iterate(source, place)
+        meetings = Meetings(
+            1 if run.is_alone else jax.process_count(), prefetch, run.wants_stop, run.pace.seconds
+        )
+        reader = Reader(
+            iterator,
+            skip=0 if moved else skip,
+            limit=None if steps is None else max(steps - run.count, 0),
+            position=where if run.checkpoints else lambda: None,
+            meetings=meetings,
+        )
         total = _last_step(source, run.count - skip, steps) if run.is_alone else steps
-        display = progress_display(run.count, total)
+        display = contextlib.nullcontext(lambda step, loss: None)
+        if progress and jax.process_index() == 0:
+            display = progress_display(run.count, total)
 
-    with HeldSignals() as signals:
-        with reader, display as show:
-            offers = run.train(reader, 1 if run.is_alone else prefetch, signals, show)
-        signal = max(offer.signal for offer in offers)
-        error = run.error or _error_elsewhere(offers)
-        if not any(offer.listener_error for offer in offers):
-            run.end(reader, interrupted=bool(signal or error))
+        with signals:
+            with reader, display as show, meetings:
+                run.train(reader, meetings, show)
+            signal, error = run.end(reader, meetings.ran_out)
     if signal := signal or signals.received:
         deliver(signal)  # Before any error, which may only be that the signal also ended a data loader.
     if error:
@@ -101,103 +109,175 @@ def fit(
     return run.state
 
 
+class _Reasons(NamedTuple):
+    """Why one process stopped. The errors are texts."""
+
+    stop: bool
+    signal: int
+    data_error: str | None
+    listener_error: str | None
+    lacks_data: bool
+
+
 class _Run:
     """The loop's changing parts: the state, the step count, and the reasons to stop."""
 
-    def __init__(self, step: Callable[..., Any], state: TrainState, listeners: Sequence[Listener]) -> None:
-        self._began = time.perf_counter()
-        self._step = step
-        self._listeners = sorted(listeners, key=lambda x: not isinstance(x, Evaluation))
-        for listener in self._listeners:
-            state = _replace(state, listener.on_start(state))
+    def __init__(
+        self, step: Callable[..., Any], state: TrainState, listeners: Sequence[Listener], signals: HeldSignals
+    ) -> None:
         self.state = state
-        self.count = int(state.step)
-        self.error: BaseException | None = None
+        self.count = 0
+        self.pace = Pace()
+        self.resumed: dict[str, Any] = {}
+        self._listeners = _in_order(listeners)
+        self.checkpoints = [x for x in self._listeners if isinstance(x, Checkpoint)]
+        self._stoppers = [x for x in self._listeners if isinstance(x, EarlyStopping)]
         self._mesh: Mesh = state.step.sharding.mesh
         self.is_alone = not self._mesh.is_multi_process
+        self._step, self._signals = step, signals
+        self._began, self._waited = time.perf_counter(), 0.0
         self._result: Metrics | None = None
-        self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._last: int | None = None
+        self._position: Any = None
+        self._recipe: dict[str, Any] | None = None
         self._stop = False
-        self._listener_error: str | None = None
+        self._listener_error: Exception | None = None
 
-    def train(
-        self, reader: Reader, length: int, signals: HeldSignals, show: Callable[..., None]
-    ) -> list[Offer]:
-        """Runs rounds of `length` steps, and returns the offers that ended them."""
-        while True:
-            own, offers = self._meet(reader, length, signals)
-            if any(
-                offer.stop or offer.signal or offer.data_error or offer.listener_error for offer in offers
-            ):
-                return offers
-            if not any(offer.batches for offer in offers):
-                break
-            for batch in placed_batches(own, offers, reader.latest, self._mesh):
-                self.state, result = self._step(self.state, batch)
-                self._result = result
-                self.count += 1
-                self._in_flight.append(result.loss)
-                if len(self._in_flight) > _MOST_STEPS_IN_FLIGHT:
-                    self._in_flight.popleft().block_until_ready()
-                show(self.count, result.loss)
-                self._notify(self._report(reader))
-        if all(offer.lacks_data for offer in offers):
+    def __enter__(self) -> "_Run":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for checkpoint in self.checkpoints:
+            checkpoint._close(wait=not isinstance(error, KeyboardInterrupt), failing=True)
+
+    def start(self, steps: int | None) -> None:
+        """Compares the processes' states, and lets the listeners resume."""
+        if not self.is_alone:
+            programs.check_shapes("state", self.state)
+            if int(self.state.step) == 0:  # Later, the schedule of a worker that had no data lags behind.
+                programs.check_hyperparams(self.state)
+            every = [x._every for x in self._listeners if isinstance(x, Evaluation)]
+            programs.check_equal(
+                {"the evaluations' every": str(every), "checkpoints": str(len(self.checkpoints))}
+            )
+        self._last = steps if self.is_alone or len(set(gather(steps))) == 1 else None
+        for listener in self._listeners:
+            if (later := listener.on_start(self.state)) is not None:
+                self.state = _replace(self.state, later)
+                self.resumed = listener._resumed if isinstance(listener, Checkpoint) else {}
+        self.count, self._position = int(self.state.step), self.resumed.get("position")
+        for stopper, memory in zip(self._stoppers, self.resumed.get("early_stopping", []), strict=False):
+            self._stop |= stopper._recall(memory)
+
+    def wants_stop(self) -> bool:
+        return bool(self._stop or self._listener_error or self._signals.received or self._signals.error)
+
+    def train(self, reader: Reader, meetings: Meetings, show: Callable[..., None]) -> None:
+        """Takes the steps that the processes agree on."""
+        own_index = 0 if self.is_alone else jax.process_index()
+        while turn := self._wait_for_turn(meetings):
+            own, self._position = reader.take() if own_index in turn.batches else (None, self._position)
+            batch = turns.placed(turn, own, reader.latest, self._mesh)
+            if self._result is None:
+                self._check_program(turn, batch)
+            self.state, result = self._on_batch(self._step, batch)
+            self._result = result
+            self.count += 1
+            self.pace.add(result.loss)
+            show(self.count, result.loss)
+            report = self._report()
+            report._clock, report._is_last = turn.clock, self.count == self._last
+            self._notify(report)
+        if self._result is None:
+            self._check_recipe()
+
+    def end(self, reader: Reader, ran_out: bool) -> tuple[int, BaseException | None]:
+        """Flushes, unless the run must be able to go on as if it had never stopped. Returns its signal and error."""
+        data_error = (reader.error if ran_out else None) or self._signals.error
+        texts = [error and repr(error) for error in (data_error, self._listener_error)]
+        own = _Reasons(
+            self._stop, self._signals.received, texts[0], texts[1], ran_out and reader.left_to_skip > 0
+        )
+        everyone = [own] if self.is_alone else [_Reasons(*fields) for fields in gather(own)]
+        if any(each.stop for each in everyone):  # The run did not get as far as the batch that failed.
+            data_error, everyone = None, [each._replace(data_error=None) for each in everyone]
+        signal = max(each.signal for each in everyone)
+        error = self._listener_error or data_error or _error_elsewhere(everyone)
+        if not (signal or error or self._stop) and all(each.lacks_data for each in everyone):
             raise ValueError(
                 f"The batches ended before reaching the checkpoint's step, {self.count}. To resume, pass the "
                 "batches of the whole run, all epochs in one iterable. To start afresh, use a new folder."
             )
-        return offers
-
-    def end(self, reader: Reader, *, interrupted: bool) -> None:
-        """Flushes, unless the run may be resumed and must then go on as if it had never stopped."""
-        if not interrupted:
+        if not (signal or error):
             self.state, _ = self._step(self.state, None, flush=True)
-        report = self._report(reader)
-        report.interrupted = interrupted
-        # The checkpoint goes first: a fault in another listener must not cost the run.
-        for listener in sorted(self._listeners, key=lambda x: not isinstance(x, Checkpoint)):
+        report = self._report()
+        report.interrupted = bool(signal or error)
+        # The checkpoints go first: a fault in another listener must not cost the run.
+        listeners = sorted(self._listeners, key=lambda x: not isinstance(x, Checkpoint))
+        if any(each.listener_error for each in everyone):
+            listeners = self.checkpoints if signal else []
+        for listener in listeners:
             listener.on_end(report)
+        for checkpoint in self.checkpoints:
+            checkpoint._wait()
+        return signal, error
 
-    def _meet(self, reader: Reader, length: int, signals: HeldSignals) -> tuple[list[Any], list[Offer]]:
-        own, data_error = [], None
-        try:
-            own = reader.take(length, lambda: bool(self._stop or self.error or signals.received))
-        except Exception as error:
-            self.error, data_error = error, repr(error)
-        offer = Offer(
-            batches=[describe(batch) for batch in own],
-            has_example=reader.latest is not None,
-            lacks_data=reader.left_to_skip > 0,
-            stop=self._stop,
-            signal=signals.received,
-            data_error=data_error,
-            listener_error=self._listener_error,
-        )
-        if self.is_alone:
-            return own, [offer]
-        jax.block_until_ready(self.state)  # Two programs' collectives must not interleave.
-        return own, [Offer(*fields) for fields in gather(offer)]
+    def _on_batch(self, step: Callable[..., Any], batch: Any) -> Any:
+        """The one call of a training step, or of its `trace`."""
+        return step(self.state, batch)
+
+    def _wait_for_turn(self, meetings: Meetings) -> Turn | None:
+        began = time.perf_counter()
+        turn = meetings.next_turn()
+        self._waited += time.perf_counter() - began
+        return turn
+
+    def _check_program(self, turn: Turn, batch: Any) -> None:
+        trace = getattr(self._step, "trace", None)
+        if trace is None or (self.is_alone and not self.checkpoints):
+            return
+        traced = functools.partial(self._on_batch, trace, batch)
+        program = programs.Program(traced()) if self.is_alone else programs.compared(traced)
+        self._recipe = recipe_note.note(program, turn, self._mesh)
+        self._check_recipe()
+
+    def _check_recipe(self) -> None:
+        if (saved := self.resumed.get("recipe")) and (trace := getattr(self._step, "trace", None)):
+            traced = functools.partial(self._on_batch, trace)
+            recipe_note.warn_if_changed(saved, self._recipe, traced, self._mesh, self.resumed["path"])
 
     def _notify(self, report: Report) -> None:
         for listener in self._listeners:
             try:
                 listener.on_step(report)
             except Exception as error:
-                if self.is_alone:
-                    raise
-                # The other processes are bound to the rest of this round, and would wait for ever.
-                self.error = self.error or error
-                self._listener_error = repr(self.error)
+                self._listener_error = self._listener_error or error
+                if self.is_alone:  # Other processes would wait for ever in the listeners that follow.
+                    break
         self._stop |= report._stop_requested
 
-    def _report(self, reader: Reader) -> Report:
-        return Report(self.count, self.state, self._result, reader.waited, time.perf_counter() - self._began)
+    def _report(self) -> Report:
+        report = Report(self.count, self.state, self._result, self._waited, time.perf_counter() - self._began)
+        report._notes = self._notes
+        return report
+
+    def _notes(self) -> dict[str, Any]:
+        return {
+            "position": self._position,
+            "recipe": self._recipe or self.resumed.get("recipe"),
+            "early_stopping": [stopper._memory() for stopper in self._stoppers],
+        }
 
 
-def _replace(old: TrainState, new: TrainState | None) -> TrainState:
+def _in_order(listeners: Sequence[Listener]) -> list[Listener]:
+    """Evaluations go first. A checkpoint waits for the last `EarlyStopping`, whose reading it saves."""
+    ordered = sorted(listeners, key=lambda x: not isinstance(x, Evaluation))
+    end = max((i + 1 for i, x in enumerate(ordered) if isinstance(x, EarlyStopping)), default=0)
+    return sorted(ordered[:end], key=lambda x: isinstance(x, Checkpoint)) + ordered[end:]
+
+
+def _replace(old: TrainState, new: TrainState) -> TrainState:
     """Takes the state that a listener returned, and frees the donated one, which the caller still holds."""
-    if new is None:
-        return old
     if not isinstance(new, TrainState):
         raise TypeError(f"on_start must return a TrainState or None, got {type(new).__name__}.")
     kept = set(map(id, jax.tree.leaves(new)))
@@ -207,9 +287,9 @@ def _replace(old: TrainState, new: TrainState | None) -> TrainState:
     return new
 
 
-def _error_elsewhere(offers: list[Offer]) -> Exception | None:
-    for process, offer in enumerate(offers):
-        if text := offer.data_error or offer.listener_error:
+def _error_elsewhere(everyone: list[_Reasons]) -> Exception | None:
+    for process, each in enumerate(everyone):
+        if text := each.data_error or each.listener_error:
             return RuntimeError(f"Process {process} failed with {text}")
     return None
 

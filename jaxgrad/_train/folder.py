@@ -1,137 +1,192 @@
 """A folder of checkpoints: their names, their manifests, and how one becomes visible.
 
-A checkpoint is written under a name that ends in `.partial`, synced, and then renamed, so a folder with a
-final name was once complete. Its manifest holds a checksum of every file: Orbax keeps none of the arrays.
+While a checkpoint is written or deleted, an empty file of its name and `.partial` stands beside it. No folder is
+ever renamed, which a bucket cannot do. Every file has a checksum in a manifest: Orbax keeps none of the arrays.
 """
 
+import importlib.util
 import json
 import os
 import re
-import shutil
-import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from jaxgrad._train.processes import gather, on_first_process
+from typing import Any, cast
 
 FORMAT_VERSION = 2  # Each step up needs an entry in `migrations.MIGRATIONS`.
 MANIFEST = "jaxgrad.json"
 ARRAYS = "arrays"
 
-_NAME = re.compile(r"checkpoint-(\d+)(-step-\d+)?")
+_NAME = re.compile(r"checkpoint-(\d+)(?:-step-(\d+))?")
 _PARTIAL = ".partial"
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Returns the absolute form of a user's path."""
-    text = os.fspath(path)
-    if not text or "://" in text:
-        raise ValueError(f"A checkpoint folder must be a local or mounted path, got {text!r}.")
-    return Path(text).expanduser().absolute()
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """Returns the absolute form of a user's path, or for a bucket an `epath.Path`, which has the same methods."""
+    text = re.sub("^gs:/+", "gs://", os.fspath(path))  # `Path` drops a slash.
+    if not text or (re.match(r"\w+://|(s3|az|https?):/", text) and not text.startswith("gs://")):
+        raise ValueError(f"A checkpoint folder must be a local or mounted path, or gs://, got {text!r}.")
+    if not text.startswith("gs://"):
+        return Path(text).expanduser().absolute()
+    if not importlib.util.find_spec("gcsfs"):
+        raise ImportError(f"{text} needs Google's storage clients: pip install gcsfs google-cloud-storage")
+    import fsspec.config
+    from etils import epath
+
+    # A remembered listing would hide what TensorStore and the other processes write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return cast(Path, epath.Path(text))
 
 
-def create_shared(folder: Path) -> None:
-    """Creates a folder, and checks that it can be written and is the same one for every process."""
-
-    def leave_mark() -> str:
-        mark = folder / f".probe-{uuid.uuid4().hex}"
-        mark.mkdir(parents=True)
-        return mark.name
-
-    mark = folder / on_first_process(leave_mark)
-    sees_it = gather(mark.exists())
-    on_first_process(mark.rmdir)
-    if not all(sees_it):
-        raise ValueError(
-            f"Process {sees_it.index(False)} does not see the first process's checkpoint folder. Give every "
-            f"process the same path, on a file system that they share. This one was given {folder}."
-        )
+def is_bucket(path: Path) -> bool:
+    """Whether a path is a URL."""
+    return os.fspath(path).startswith("gs://")
 
 
 def checkpoints(folder: Path) -> list[Path]:
     """The complete checkpoints in a folder, oldest first."""
-    found = [path for path in folder.iterdir() if _NAME.fullmatch(path.name)] if folder.is_dir() else []
-    return sorted(found, key=_number)
+    names = _names(folder)
+    found = [folder / name for name in names if _NAME.fullmatch(name) and name + _PARTIAL not in names]
+    return sorted(found, key=number)
 
 
-def _number(checkpoint: Path) -> int:
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+
+
+def number(checkpoint: Path) -> int:
+    """Its place in the order of saving."""
     return int(checkpoint.name.split("-")[1])
 
 
-def begin(folder: Path, step: int | None) -> Path:
-    """Clears what interrupted saves left, and makes the folder in which to write the next checkpoint."""
-    for path in folder.glob(f"*{_PARTIAL}"):
-        if _NAME.fullmatch(path.stem):
-            shutil.rmtree(path)
-    # Numbered in the order of saving, so that a second save at one step never overwrites the first.
-    number = max(map(_number, checkpoints(folder)), default=0) + 1
-    partial = folder / f"checkpoint-{number:06d}{'' if step is None else f'-step-{step}'}{_PARTIAL}"
-    partial.mkdir()
-    return partial
+def step_of(checkpoint: Path) -> int | None:
+    """The step in its name."""
+    match = _NAME.fullmatch(checkpoint.name)
+    return int(match[2]) if match and match[2] else None
 
 
-def commit(partial: Path, contents: dict[str, Any], keep: int | None) -> Path:
-    """Writes the manifest, gives the checkpoint its final name, and only then removes old ones."""
-    files = sorted(path for path in partial.rglob("*") if path.is_file())
-    checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
-    manifest = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
-    manifest["checksum"] = _own_checksum(manifest)
-    (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-    for path in [*partial.rglob("*"), partial]:
+def name(number: int, step: int | None) -> str:
+    """Numbered in the order of saving, so that a second save at one step never overwrites the first."""
+    return f"checkpoint-{number:06d}{'' if step is None else f'-step-{step}'}"
+
+
+def _marker(checkpoint: Path) -> Path:
+    return checkpoint.parent / (checkpoint.name + _PARTIAL)
+
+
+def clear_partial(folder: Path) -> None:
+    """Deletes what interrupted saves left."""
+    for each in _names(folder):
+        if each.endswith(_PARTIAL) and _NAME.fullmatch(stem := each.removesuffix(_PARTIAL)):
+            # Format 1 wrote into a folder of the marker's name.
+            for path in [folder / each] if (folder / each).is_dir() else [folder / stem, folder / each]:
+                _delete(path)
+
+
+def begin(checkpoint: Path) -> None:
+    """Marks a checkpoint as incomplete."""
+    _marker(checkpoint).write_bytes(b"")
+    _sync(checkpoint.parent)
+
+
+def commit(checkpoint: Path, contents: dict[str, Any]) -> None:
+    """Writes the manifest of a checkpoint whose parts are sealed, which makes it visible."""
+    _write_manifest(checkpoint, contents)
+    _marker(checkpoint).unlink()
+    _sync(checkpoint.parent)
+
+
+def remove(checkpoint: Path) -> None:
+    """Deletes a checkpoint. If that is cut short, the rest counts as half-written."""
+    begin(checkpoint)
+    _delete(checkpoint)
+    _marker(checkpoint).unlink()
+
+
+def _delete(path: Path) -> None:
+    from etils import epath
+
+    if path.is_dir():
+        epath.Path(path).rmtree()
+    else:
+        path.unlink(missing_ok=True)
+
+
+def seal(part: Path, contents: dict[str, Any]) -> int:
+    """Syncs a folder's files and writes a manifest with their checksums. Returns the manifest's own."""
+    files = {}
+    for path in _below(part):
+        if not path.is_dir():
+            files[path.relative_to(part).as_posix()] = _checksum(path)
         _sync(path)
-    final = partial.rename(partial.with_suffix(""))
-    _sync(final.parent)
-    for old in checkpoints(final.parent)[:-keep] if keep else []:
-        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
-    return final
+    return _write_manifest(part, {**contents, "files": files})
 
 
-def find(path: Path) -> Path:
-    """Returns `path` if it is one checkpoint, or else the newest in it."""
-    if path.suffix == _PARTIAL:
+def _below(folder: Path) -> Iterator[Path]:
+    for path in sorted(set(folder.iterdir())):
+        yield path
+        yield from _below(path) if path.is_dir() else ()
+
+
+def _write_manifest(folder: Path, contents: dict[str, Any]) -> int:
+    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, "files": {}, **contents}))
+    manifest["checksum"] = _own_checksum(manifest)
+    (folder / MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
+    _sync(folder / MANIFEST)
+    _sync(folder)
+    return manifest["checksum"]
+
+
+def candidates(path: Path) -> list[Path]:
+    """The checkpoints in `path`, oldest first, or `path` itself if it is one."""
+    is_marked = _NAME.fullmatch(path.name) and _marker(path).is_file()
+    if is_marked or (path.suffix == _PARTIAL and _NAME.fullmatch(path.stem)):
         raise ValueError(f"{path} is a half-written checkpoint. Restore from {path.parent} instead.")
-    if found := checkpoints(path):
-        return found[-1]
-    if (path / MANIFEST).exists() or (path / ARRAYS).is_dir():
-        return path
-    raise FileNotFoundError(f"There is no complete checkpoint in {path}.")
+    return checkpoints(path) or ([path] if (path / MANIFEST).exists() or (path / ARRAYS).is_dir() else [])
 
 
-def read_manifest(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's manifest, unchecked."""
-    return json.loads((checkpoint / MANIFEST).read_bytes())
+class DamagedError(ValueError):
+    """A checkpoint's files are not as they were written."""
+
+    def __init__(self, checkpoint: Path, fault: str) -> None:
+        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. Delete it to use an earlier one.")
+        self.fault = fault
 
 
-def verify(checkpoint: Path) -> None:
-    """Checks a checkpoint's manifest, and every file against it."""
-
-    def damaged(fault: str) -> ValueError:
-        return ValueError(
-            f"The checkpoint {checkpoint} is damaged: {fault}. Delete it to use an earlier one."
-        )
-
+def read_manifest(checkpoint: Path, part: str = "") -> dict[str, Any]:
+    """The manifest of a checkpoint, or of one part of it, checked against its own checksum."""
+    file = Path(part, MANIFEST).as_posix()
     try:
-        manifest = read_manifest(checkpoint)
+        manifest = json.loads((checkpoint / file).read_bytes())
         is_newer = manifest["format_version"] > FORMAT_VERSION
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged(f"{MANIFEST} is missing or unreadable") from error
+        raise DamagedError(checkpoint, f"{file} is missing or unreadable") from error
     if is_newer:
         raise ValueError(
             f"The checkpoint {checkpoint} has a newer format, version {manifest['format_version']}. This "
             f"jaxgrad reads up to version {FORMAT_VERSION}: upgrade it."
         )
-    if manifest.pop("checksum", None) != _own_checksum(manifest):
-        raise damaged(f"{MANIFEST} has changed")
-    for name, checksum in manifest["files"].items():
-        if not (checkpoint / name).is_file():
-            raise damaged(f"{name} is missing")
-        if _checksum(checkpoint / name) != checksum:
-            raise damaged(f"{name} has changed")
+    if manifest.get("checksum") != _own_checksum(manifest):
+        raise DamagedError(checkpoint, f"{file} has changed")
+    return manifest
+
+
+def verify(checkpoint: Path, part: str, checksum: int) -> None:
+    """Checks that a part's manifest has this checksum, and every file against it."""
+    manifest = read_manifest(checkpoint, part)
+    if manifest["checksum"] != checksum:
+        raise DamagedError(checkpoint, f"{part} is of another save")
+    for each, expected in manifest["files"].items():
+        file = Path(part, each).as_posix()
+        if not (checkpoint / file).exists():
+            raise DamagedError(checkpoint, f"{file} is missing")
+        if _checksum(checkpoint / file) != expected:
+            raise DamagedError(checkpoint, f"{file} has changed")
 
 
 def _own_checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(rest, sort_keys=True).encode())
 
 
 def _checksum(path: Path) -> int:
@@ -143,7 +198,7 @@ def _checksum(path: Path) -> int:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "posix":  # Windows can open neither a folder nor a read-only file for this.
+    if os.name == "posix" and not is_bucket(path):  # Windows can open neither a folder nor a read-only file.
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""The listeners that ship with `fit`."""
+"""The listeners that measure, stop and log a run."""
 
 import json
 import math
@@ -12,50 +12,10 @@ import jax
 import numpy as np
 
 from jaxgrad._checks import one_of, static_integer, static_number
-from jaxgrad._train.checkpoint import restore, save
-from jaxgrad._train.folder import checkpoints, create_shared, local_path
 from jaxgrad._train.layout import TrainState
 from jaxgrad._train.processes import on_first_process
 from jaxgrad._train.replicate import unreplicate
 from jaxgrad._train.report import Listener, Report
-
-
-class Checkpoint(Listener):
-    """Saves a run as it goes, at its end and when it is interrupted, and resumes it from the newest save.
-
-    It resumes if that save is ahead of the given state. A save holds up training until it is on disk. One made on
-    Ctrl-C, SIGTERM or an exception in the data leaves the window open.
-
-    Args:
-        folder: Where this run's checkpoints go. With many processes, it is on a file system that they share.
-        every: The steps between two saves.
-        keep: How many checkpoints to keep, or None for all.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str], *, every: int = 1000, keep: int | None = 3) -> None:
-        self._folder = local_path(folder)
-        self._every = static_integer("every", every, 1)
-        self._keep = None if keep is None else static_integer("keep", keep, 1)
-        self._safe_step = 0
-
-    def on_start(self, state: TrainState) -> TrainState | None:
-        create_shared(self._folder)  # A bad path fails now, and not after hours.
-        has_checkpoint = on_first_process(lambda: bool(checkpoints(self._folder)))
-        saved = restore(self._folder, state) if has_checkpoint else None
-        self._safe_step = 0 if saved is None else int(saved.step)
-        return saved if self._safe_step > int(state.step) else None
-
-    def on_step(self, report: Report) -> None:
-        if report.step % self._every == 0:
-            self._save(report)
-
-    def on_end(self, report: Report) -> None:
-        if not report.interrupted or report.step != self._safe_step:
-            self._save(report)
-
-    def _save(self, report: Report) -> None:
-        save(self._folder, report.state, keep=self._keep)
-        self._safe_step = report.step
 
 
 class Evaluation(Listener):
@@ -95,7 +55,7 @@ class Evaluation(Listener):
 class EarlyStopping(Listener):
     """Stops a run when a metric has not improved for `patience` readings in a row. NaN is no improvement.
 
-    It starts afresh in a resumed run.
+    A `Checkpoint` keeps its readings, so a run that it ended trains no further when it is started again.
 
     Args:
         metric: A name that an `Evaluation` returns. By default it is the mean training loss since the last
@@ -136,7 +96,7 @@ class EarlyStopping(Listener):
             return
         to_beat = math.inf if self.best is None else self._sign * self.best - self._min_delta
         if self._sign * value < to_beat:
-            self.best, self.best_step, self._misses = value, report.step, 0
+            self.best, self.best_step, self._misses = float(value), report.step, 0
         else:
             self._misses += 1
         if self._misses >= self._patience:
@@ -156,6 +116,15 @@ class EarlyStopping(Listener):
         self.best_step: int | None = None
         self._misses = 0
         self._unread: list[Report] = []
+
+    def _memory(self) -> list[Any]:
+        return [[self._metric, self._sign], self.best, self.best_step, self._misses]
+
+    def _recall(self, memory: list[Any]) -> bool:
+        """Goes on from the readings of a resumed run, and returns whether they already end it."""
+        if memory[0] == [self._metric, self._sign]:
+            self.best, self.best_step, self._misses = memory[1:]
+        return self._misses >= self._patience
 
     def _training_loss(self, report: Report) -> float | None:
         self._unread.append(report)

@@ -1,49 +1,58 @@
-"""Small messages between the processes of a job. Every process must make the same calls in the same order."""
+"""Small messages between the processes of a job.
 
-import json
+They pass through JAX's coordinator and use no device, so any thread may send them while steps run.
+"""
+
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
+
+from jaxgrad._cluster import service
 
 T = TypeVar("T")
 
-_HEADER = 4
-_USUAL_BYTES = 1024
+_ERRORS = (ValueError, OSError, RuntimeError)
+_channels = itertools.count()
 
 
-def gather(value: Any) -> list[Any]:
-    """Returns every process's value, which must be fit for JSON, in the order of their indices."""
-    text = json.dumps(value).encode()
-    message = len(text).to_bytes(_HEADER, "little") + text
-    rows = _gather_bytes(message, _USUAL_BYTES)
-    ends = [_HEADER + int.from_bytes(row[:_HEADER], "little") for row in rows]
-    if max(ends) > _USUAL_BYTES:
-        rows = _gather_bytes(message, 1 << max(ends).bit_length())  # Each new size compiles.
-    return [json.loads(row[_HEADER:end]) for row, end in zip(rows, ends, strict=True)]
+class Channel:
+    """One thread's line to the other processes. All must make their channels, and use each, in the same order."""
 
+    def __init__(self) -> None:
+        self._name = f"channel/{next(_channels)}"
+        self._round = 0
 
-def _gather_bytes(message: bytes, size: int) -> list[bytes]:
-    if jax.process_count() == 1:
-        return [message]
-    padded = np.frombuffer(message[:size].ljust(size), np.uint8)
-    with jax.set_mesh(None):  # It brings a mesh of its own.
-        return [row.tobytes() for row in multihost_utils.process_allgather(padded)]
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every process's value, which must be fit for JSON, in the order of their indices."""
+        own, count = jax.process_index(), jax.process_count()
+        number, self._round = self._round, self._round + 1
+        values = service.exchange(f"{self._name}/{number}", own, count, value)
+        if own == 0 and number and count > 1:  # Whoever wrote in this round has read the last.
+            service.forget(f"{self._name}/{number - 1}")
+        return values
 
-
-def on_first_process(action: Callable[[], T]) -> T:
-    """Runs `action` on the first process. All get its result or, so that none waits for ever, its error."""
-    result = failure = None
-    if jax.process_index() == 0:
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Runs `action` on each process. All get all results or, so that none waits for ever, an error."""
         try:
             result = action()
         except Exception as error:
-            gather([None, [isinstance(error, ValueError), f"{type(error).__name__}: {error}"]])
+            kind = next((i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
+            self.gather([None, [kind, f"{type(error).__name__}: {error}"]])
             raise
-    result, failure = gather([result, None])[0]
-    if failure:
-        is_value_error, message = failure
-        raise (ValueError if is_value_error else RuntimeError)(f"Process 0 failed with {message}")
-    return result
+        outcomes = self.gather([result, None])
+        for process, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise _ERRORS[failure[0]](f"Process {process} failed with {failure[1]}")
+        return [result for result, _ in outcomes]
+
+
+_program = Channel()  # For the calls that the user's program makes.
+gather, together = _program.gather, _program.together
+
+
+def on_first_process(action: Callable[[], T]) -> T:
+    """Runs `action` on the first process. All get its result, or its error."""
+    results: list[Any] = together(action if jax.process_index() == 0 else lambda: None)
+    return results[0]

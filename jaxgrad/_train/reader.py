@@ -1,37 +1,51 @@
 """Reading batches ahead of the loop, on a thread."""
 
+import collections
 import itertools
-import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxgrad._train.batches import batch_size, own_copy
+from jaxgrad._train.meetings import End, Meetings
+from jaxgrad._train.turns import describe
 
-_END = object()
-_POLL_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
 
 
 class Reader:
-    """A context manager that keeps up to `depth` batches ready.
+    """A context manager that keeps `meetings.ahead` batches ready, and announces each.
+
+    Args:
+        batches: The source.
+        skip: How many batches to drop first.
+        limit: How many to read after those, at most.
+        position: Says where the source stands.
+        meetings: Where to announce.
 
     Attributes:
-        waited: The seconds that `take` has spent waiting.
         left_to_skip: How many of the batches to skip have not been seen.
         latest: The last batch read, even if it was skipped or empty, or None.
+        error: The exception that ended the data, or None.
     """
 
-    def __init__(self, batches: Iterable[Any], *, skip: int, limit: int | None, depth: int) -> None:
-        self.waited = 0.0
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        *,
+        skip: int,
+        limit: int | None,
+        position: Callable[[], Any],
+        meetings: Meetings,
+    ) -> None:
         self.left_to_skip = skip
         self.latest: Any = None
-        self._batches = itertools.islice(self._wanted(iter(batches)), limit)
-        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._room = threading.Semaphore(depth)
+        self.error: BaseException | None = None
+        self._batches = itertools.islice(self._wanted(batches), limit)
+        self._position, self._meetings = position, meetings
+        self._ready: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._room = threading.Condition()
         self._closed = False
-        self._ended = False
         self._thread = threading.Thread(target=self._fill, name="jaxgrad-prefetch", daemon=True)
 
     def __enter__(self) -> "Reader":
@@ -39,29 +53,19 @@ class Reader:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._closed = True
-        self._room.release()
+        with self._room:
+            self._closed = True
+            self._room.notify()
         # Python cannot interrupt a source that is stuck in `next`. The thread ends when that call returns.
         self._thread.join(_JOIN_SECONDS)
 
-    def take(self, count: int, give_up: Callable[[], bool]) -> list[Any]:
-        """Returns `count` batches, or fewer if the data ends or `give_up()` turns true. Raises its errors."""
-        began, taken = time.perf_counter(), []
-        while len(taken) < count and not self._ended and not give_up():
-            try:
-                batch, error = self._ready.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            self._room.release()
-            self._ended = batch is _END
-            if error is not None:
-                raise error
-            if not self._ended:
-                taken.append(batch)
-        self.waited += time.perf_counter() - began
-        return taken
+    def take(self) -> tuple[Any, Any]:
+        """Returns the oldest announced batch, and where the source stood after it."""
+        with self._room:
+            self._room.notify()
+            return self._ready.popleft()
 
-    def _wanted(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _wanted(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             if self._closed:
                 return
@@ -75,10 +79,13 @@ class Reader:
 
     def _fill(self) -> None:
         try:
-            while self._room.acquire() and not self._closed:
-                batch = next(self._batches, _END)
-                self._ready.put((batch, None))
-                if batch is _END:
+            for batch in self._batches:
+                self._ready.append((batch, self._position()))
+                self._meetings.announce(describe(batch))
+                with self._room:
+                    self._room.wait_for(lambda: self._closed or len(self._ready) < self._meetings.ahead)
+                if self._closed:
                     return
         except BaseException as error:
-            self._ready.put((_END, error))
+            self.error = error
+        self._meetings.announce_end(End(failed=self.error is not None, has_example=self.latest is not None))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,6 +37,10 @@ class Report:
         self.interrupted = False
         self._result = result
         self._stop_requested = False
+        # For `Checkpoint`: a time that all processes agree on, whether the final save follows, and what else to save.
+        self._clock = 0.0
+        self._is_last = False
+        self._notes: Callable[[], dict[str, Any]] = dict
 
     @property
     def loss(self) -> float:

@@ -1,11 +1,12 @@
 import ctypes
 import dataclasses
+import os
 from unittest import mock
 
 import pytest
 
 from jaxgrad._cluster.environment import Place, find_place
-from jaxgrad._cluster.gpus import choose_gpus, count_gpus
+from jaxgrad._cluster.gpus import choose_gpus, count_gpus, identify
 
 TORCH = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500"
 TORCHRUN = f"{TORCH} TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True"
@@ -63,6 +64,20 @@ def test_processes_on_this_machine_when_the_launcher_does_not_say():
     assert few == dataclasses.replace(place(SLURM), local_count=None)
 
 
+def test_kubeflow():
+    line = "JAX_NUM_PROCESSES=4 JAX_PROCESS_ID=3 JAX_COORDINATOR_ADDRESS=job-node-0-0.job:29500"
+    assert place(line) == Place(3, 4, 0, None, "job-node-0-0.job", 29500)
+
+
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_only_a_command_typed_into_slurms_shell_is_alone(monkeypatch, has_terminal):
+    monkeypatch.setattr(os, "ctermid", lambda: os.devnull if has_terminal else "/no/terminal")
+    first = f"{SLURM} SLURM_PTY_PORT=40000 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0"
+    assert (place(first) is None) == has_terminal
+    assert place(first, f"SLURM_TASK_PID={os.getpid()}").count == 8  # srun --pty python train.py
+    assert place(SLURM, "SLURM_PTY_PORT=40000") == place(SLURM)
+
+
 def test_one_machine_uses_loopback():
     assert place(TORCH, "LOCAL_RANK=5 LOCAL_WORLD_SIZE=8").host == "127.0.0.1"
     assert place(OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8").host == "127.0.0.1"
@@ -90,7 +105,6 @@ def test_each_job_has_a_port_of_its_own(job, other_process, other_job):
         "MASTER_ADDR=head MASTER_PORT=1",
         "SLURM_JOB_ID=812 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8",  # a batch script, without srun
         f"{SLURM} SLURM_STEP_ID=4294967290",  # salloc's shell
-        f"{SLURM} SLURM_PTY_PORT=40000",  # srun --pty
         f"{SLURM} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=8",
     ],
 )
@@ -120,6 +134,8 @@ def test_alone(line):
         (f"{AZURE} AZUREML_NODE_COUNT=3", "WORLD_SIZE=8 AZUREML_NODE_COUNT=3"),
         (f"{TORCH} {OPEN_MPI} RANK=1", "RANK=1 OMPI_COMM_WORLD_RANK=5"),
         (f"{SLURM} RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=8"),
+        ("JAX_NUM_PROCESSES=2", "JAX_PROCESS_ID"),
+        ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=1", "JAX_COORDINATOR_ADDRESS"),
         ("OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_SIZE"),
         (OPEN_MPI, "MASTER_ADDR OMPI_COMM_WORLD_LOCAL_SIZE"),
         (f"{SLURM} SLURM_STEP_NODELIST=", "SLURM_STEP_NODELIST"),
@@ -133,6 +149,18 @@ def test_errors_name_the_variables(line, named):
     assert [word for word in named.split() if word not in str(error.value)] == []
 
 
+def share(line, *visible):
+    """The GPUs of the second of the last machine's four processes, each of which sees one of these in turn."""
+    others = [["elsewhere:0", "elsewhere:1"]] * 4
+    own = [identify({"CUDA_VISIBLE_DEVICES": visible[i % len(visible)]}) for i in range(4)]
+    return choose_gpus(place(line), others + own)
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))
+
+
 @pytest.mark.parametrize(
     ("line", "visible", "gpus"),
     [
@@ -142,32 +170,36 @@ def test_errors_name_the_variables(line, named):
         (TORCH, "0,1,2,3,-1,4,5,6,7", [1]),
         (TORCH, "3", None),
         (TORCH, "", None),
-        (f"{TORCH} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", "0,1,2,3", None),
+        (AZURE, "0,1,2,3", [1]),
+        (TORCH, "0,1 2,3 4,5 6,7", None),  # Each was given its own.
+        (TORCH, "0,1,2,3 4,5,6,7", [0, 1]),
+        (TORCH, "0,1,2,3 1,0,2,3", [0]),
         (f"{SLURM} SLURM_GPUS_PER_TASK=a100:2", "2,3", None),
         (f"{SLURM} SLURM_GPUS_PER_TASK=a100:2", "0,1,2,3,4,5,6,7", [2, 3]),  # --gpu-bind=none
         (f"{SLURM} SLURM_GPUS_PER_TASK=4 {TORCHRUN}", "0,1,2,3", [1]),
     ],
 )
-def test_dividing_gpus(line, visible, gpus):
-    assert choose_gpus(place(line), {"CUDA_VISIBLE_DEVICES": visible}) == gpus
+def test_dividing_gpus(no_driver, line, visible, gpus):
+    assert share(line, *visible.split(" ")) == gpus
 
 
-def test_gpus_that_do_not_divide():
+def test_gpus_that_do_not_divide(no_driver):
     with pytest.raises(ValueError, match=r"4 processes .* 2 visible GPU"):
-        choose_gpus(place(TORCH), {"CUDA_VISIBLE_DEVICES": "0,1"})
-    with pytest.raises(ValueError, match="set LOCAL_WORLD_SIZE"):
-        choose_gpus(place(AZURE), {"CUDA_VISIBLE_DEVICES": "0,1"})
+        share(TORCH, "0,1")
     with pytest.warns(UserWarning, match="1 of 5 GPUs idle"):
-        assert choose_gpus(place(TORCH, "LOCAL_RANK=0"), {"HIP_VISIBLE_DEVICES": "0,1,2,3,4"}) == [0]
+        assert share(f"{TORCH} RANK=4 LOCAL_RANK=0", "0,1,2,3,4") == [0]
 
 
-@pytest.mark.parametrize(("status", "gpus"), [(0, 8), (100, 0)])
-def test_without_a_list_the_driver_counts(monkeypatch, status, gpus):
-    def get_count(pointer):
-        ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int))[0] = 8
+@pytest.mark.parametrize(("status", "gpus"), [(0, 2), (100, 0)])
+def test_the_driver_counts_and_tells_apart_gpus_of_one_number(monkeypatch, status, gpus):
+    def put(pointer, value=2):
+        ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int))[0] = value
         return 0
 
-    monkeypatch.setattr(
-        ctypes, "CDLL", lambda _: mock.Mock(cuInit=lambda _: status, cuDeviceGetCount=get_count)
-    )
+    uuids = iter(range(100))
+    driver = mock.Mock(cuInit=lambda _: status, cuDeviceGetCount=put, cuDeviceGet=put)
+    driver.cuDeviceGetUuid_v2 = lambda buffer, _: put(buffer, next(uuids))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
     assert count_gpus({}) == gpus
+    first, second = (identify({"CUDA_VISIBLE_DEVICES": "0,1"}) for _ in range(2))
+    assert (first != second) == bool(gpus)

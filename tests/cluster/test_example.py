@@ -26,13 +26,16 @@ EXAMPLE = ROOT / "examples/many_processes.py"
 
 # Runs the example with one more listener, which can kill a worker and which fingerprints the final state.
 WATCHED = """
-    import hashlib, os, runpy, signal, sys
+    import hashlib, os, runpy, signal, sys, time
+    from pathlib import Path
     import jax, jaxgrad, numpy
 
     class Watch(jaxgrad.Listener):
         def on_step(self, report):
             first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
             if first_attempt and report.step == 50 and os.environ["RANK"] == os.environ.get("VICTIM"):
+                while not list(Path(sys.argv[-1]).glob("*/jaxgrad.json")) or list(Path(sys.argv[-1]).glob("*.partial")):
+                    time.sleep(0.01)  # The save of step 40 is still being written.
                 os.kill(os.getpid(), signal.SIGKILL)
 
         def on_end(self, report):

@@ -1,5 +1,7 @@
+import importlib.util
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -10,7 +12,7 @@ import pytest
 
 import jaxgrad
 from benchmarks import netns
-from jaxgrad._cluster import network
+from jaxgrad._cluster import cache, network, peers, service
 from tests.cluster.support import LAUNCH, finish, needs_namespaces, run, script, started
 
 
@@ -19,6 +21,8 @@ def jax_initialize(monkeypatch):
     """JAX's own detection asks a cloud's metadata server, so it must not run."""
     monkeypatch.setattr(jax.distributed, "initialize", fake := mock.Mock())
     monkeypatch.setattr(network, "bind_gloo", mock.Mock())
+    monkeypatch.setattr(peers, "Watch", mock.Mock())
+    monkeypatch.setattr(service, "exchange", lambda topic, own, count, value: [value] * count)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     return fake
 
@@ -54,16 +58,53 @@ def test_alone_it_does_nothing(jax_initialize):
 )
 def test_a_tpu_pod_is_left_to_jax(jax_initialize, variables, pod):
     os.environ.update(variables)
-    jaxgrad.initialize(timeout=7)
-    assert jax_initialize.call_args_list == [mock.call(initialization_timeout=7)] * pod
+    jaxgrad.initialize(timeout=7, peer_timeout=9)
+    assert (
+        jax_initialize.call_args_list
+        == [mock.call(initialization_timeout=7, heartbeat_timeout_seconds=9)] * pod
+    )
+
+
+def test_a_kubernetes_job_is_left_to_jax_unless_a_launcher_speaks(jax_initialize, monkeypatch):
+    os.environ.update(KUBERNETES_SERVICE_HOST="127.0.0.1", JOB_COMPLETION_INDEX="1", JAXGRAD_PEER_TIMEOUT="8")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.warns(UserWarning, match=r"trains alone.*jax\[k8s\]"):
+        jaxgrad.initialize()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    jaxgrad.initialize()
+    os.environ["WORLD_SIZE"] = "1"
+    jaxgrad.initialize()
+    jax_initialize.assert_called_once_with(initialization_timeout=300, heartbeat_timeout_seconds=8)
+
+
+@pytest.mark.parametrize(
+    ("restarts", "chosen", "others_see_it", "on"),
+    [
+        ("3", None, True, True),
+        ("0", None, True, False),
+        ("3", "mine", True, False),
+        ("3", None, False, False),
+    ],
+)
+def test_a_job_that_may_restart_keeps_what_it_compiles(
+    monkeypatch, tmp_path, restarts, chosen, others_see_it, on
+):
+    os.environ.update(TORCHELASTIC_MAX_RESTARTS=restarts, XDG_CACHE_HOME=str(tmp_path))
+    monkeypatch.setattr(jax, "config", mock.Mock(values={"jax_compilation_cache_dir": chosen}))
+    cache.turn_on(lambda topic, value: [value, value if topic == "cache" else others_see_it])
+    expected = mock.call("jax_compilation_cache_dir", str(tmp_path / "jaxgrad/compiled"))
+    assert jax.config.update.call_args_list == [expected] * on
+    assert not list(tmp_path.rglob("*.probe"))
 
 
 @pytest.mark.parametrize(
     ("platforms", "variables", "gpus"),
-    [(None, {}, [2, 3]), ("cpu", {}, None), (None, {"JAX_LOCAL_DEVICE_IDS": "3"}, None)],
+    [(None, {}, "2,3"), ("cpu", {}, None), (None, {"JAX_LOCAL_DEVICE_IDS": "3"}, None)],
 )
 def test_what_jax_is_told(jax_initialize, monkeypatch, platforms, variables, gpus):
-    monkeypatch.setattr(jax, "config", mock.Mock(values={"jax_platforms": platforms}))
+    monkeypatch.setattr(
+        jax, "config", mock.Mock(values={"jax_platforms": platforms, "jax_compilation_cache_dir": None})
+    )
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         join_as(1, port, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="4,5,6,7", **variables)
@@ -73,9 +114,12 @@ def test_what_jax_is_told(jax_initialize, monkeypatch, platforms, variables, gpu
         coordinator_bind_address=f"127.0.0.1:{port}",
         num_processes=2,
         process_id=1,
-        local_device_ids=gpus,
         cluster_detection_method="deactivate",
         initialization_timeout=300,
+        heartbeat_timeout_seconds=30,
+    )
+    assert (
+        dict(call.args for call in jax.config.update.call_args_list).get("jax_cuda_visible_devices") == gpus
     )
 
 
@@ -98,6 +142,8 @@ def test_port_of_another_coordinator(jax_initialize):
 def test_bad_timeout(timeout):
     with pytest.raises(ValueError, match="timeout must be"):
         jaxgrad.initialize(timeout=timeout)
+    with pytest.raises(ValueError, match="peer_timeout must be"):
+        jaxgrad.initialize(peer_timeout=timeout or 0)
 
 
 LISTENERS = """
@@ -147,13 +193,15 @@ def test_one_machine_listens_on_loopback_though_its_name_is_on_the_network(tmp_p
 
 @pytest.mark.slow
 @needs_namespaces
-def test_machines_whose_names_resolve_to_loopback_find_each_other(tmp_path):
+@pytest.mark.parametrize("own_name", ["head", "localhost"])
+def test_machines_whose_names_resolve_to_loopback_find_each_other(tmp_path, own_name):
     """Debian's /etc/hosts gives a machine's own name the address 127.0.1.1."""
     with_hosts = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"']
 
     def command(machine, rank, head):
-        hosts = script(tmp_path, f"{head} head\n", f"hosts{rank}")
-        launch = [*LAUNCH, "--nnodes=2", f"--node-rank={rank}", "--master-addr=head", path]
+        hosts = script(tmp_path, f"{head} head\n127.0.0.1 localhost\n", f"hosts{rank}")
+        name = "head" if rank else own_name
+        launch = [*LAUNCH, "--nnodes=2", f"--node-rank={rank}", f"--master-addr={name}", path]
         return ["ip", "netns", "exec", machine.namespace, *with_hosts, hosts, *launch]
 
     path = script(tmp_path, LISTENERS)
@@ -190,3 +238,19 @@ def test_an_exception_ends_its_process_under_any_launcher(tmp_path):
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": network.free_port()}
     with started(words, RANK=0, **job):
         assert "ZeroDivisionError" in run(words, 1, RANK=1, **job)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "name"), [(0, "SIGSTOP"), (1, "SIGSTOP"), (1, "SIGTERM")])
+def test_a_lost_or_frozen_process_ends_the_others_by_name(tmp_path, victim, name):
+    source = FAILS_WHILE_THE_OTHER_WAITS.format(f"import signal; signal.raise_signal(signal.{name})")
+    words = [sys.executable, script(tmp_path, source.replace("== 1", f"== {victim}"))]
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": network.free_port()}
+    with (
+        started(words, RANK=victim, JAXGRAD_PEER_TIMEOUT=5, **job) as lost,
+        started(words, RANK=1 - victim, JAXGRAD_PEER_TIMEOUT=5, **job) as other,
+    ):
+        assert "failing\n" in lost.stdout
+        _, err = other.communicate(timeout=25)  # Well under JAX's own 100 seconds, and the default of 30.
+        assert other.returncode and f"process {victim} on {socket.gethostname()} does not answer" in err
+        assert lost.poll() == (-signal.SIGTERM if name == "SIGTERM" else None)

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import signal
@@ -36,6 +37,24 @@ def parse(monkeypatch, tmp_path):
         return jobs.pop()
 
     return parse
+
+
+@pytest.fixture
+def handed_over(parse, monkeypatch):
+    """Returns the arguments and variables with which a command line would start torchrun."""
+
+    def execve(program, words, variables):
+        assert words[:3] == [sys.executable, "-m", "torch.distributed.run"]
+        raise StopIteration(words[3:], variables)
+
+    def handed_over(line):
+        with pytest.raises(StopIteration) as call:
+            parse(line)
+        return call.value.args
+
+    monkeypatch.setattr(os, "execve", execve)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    return handed_over
 
 
 @pytest.fixture
@@ -78,6 +97,27 @@ def test_flag_goes_before_variable_goes_before_config(parse, tmp_path):
     assert parse("--config job.yml --nnodes 1 a.py") == Job(["a.py"], 3, 1, 0, "127.0.0.1", None, 0)
 
 
+def test_a_static_rendezvous_and_the_timeouts(parse):
+    line = "--nnodes 2 --rdzv-backend static --rdzv-endpoint [fd00::1]:77 --master-addr no --rdzv-id j a.py -- -x --"
+    assert parse(line) == Job(["a.py", "-x", "--"], 1, 2, 0, "fd00::1", 77, 0, 30, 30, "j")
+    job = parse("--peer-timeout 5 a.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="80")
+    assert (job.shutdown_timeout, job.peer_timeout) == (80, 5)
+    assert parse("--shutdown_timeout 90 a.py").shutdown_timeout == 90
+
+
+def test_what_only_torchrun_can_do_is_handed_over(handed_over, capsys):
+    words, variables = handed_over(
+        "--nnodes 1:4 --rdzv_backend c10d --rdzv-endpoint h --peer-timeout 9 a.py -- -- -x"
+    )
+    flags = ["--nproc-per-node=1", "--nnodes=1:4", "--rdzv-backend=c10d", "--rdzv-endpoint=h"]
+    assert words == [*flags, "a.py", "--", "--", "-x"]
+    assert (variables["JAXGRAD_PEER_TIMEOUT"], variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"]) == ("9", "1")
+    assert handed_over("-t 3 -m pkg x")[0][-4:] == ["--tee=3", "-m", "pkg", "x"]
+    assert not capsys.readouterr().err
+    assert "--nnodes=1:2" in handed_over("--nnodes 1:2 a.py")[0]
+    assert "--rdzv-backend c10d" in capsys.readouterr().err
+
+
 def test_one_machine_stays_on_loopback(parse):
     job = parse("--master-addr head --master-port 77 a.py")
     assert (job.master_addr, job.master_port) == ("127.0.0.1", 77)
@@ -97,20 +137,22 @@ def test_one_process_for_each_gpu(parse, word):
         ("--nproc-per-node 0 a.py", {}, "--nproc-per-node must be"),
         ("--nproc-per-node gpu a.py", {"CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible"),
         ("a.py", {"PET_NNODES": "two"}, "PET_NNODES must be"),
-        ("--nnodes 1:4 a.py", {}, "elastic --nnodes 1:4 is not supported"),
+        ("--nnodes 1:4 a.py", {}, "--nnodes 1:4 needs torchrun"),
+        ("--nnodes 4:1 a.py", {}, "the smaller first"),
         ("--nnodes 2 --node-rank 2 a.py", {}, "--node-rank must be a whole number from 0 to 1"),
         ("--nnodes 2 --standalone a.py", {}, "--standalone runs on one machine"),
         ("--nnodes 2 --master-addr head:29500 a.py", {}, "with no port"),
         ("--master-port 65536 a.py", {}, "--master-port must be"),
         ("--max-restarts -1 a.py", {}, "--max-restarts must be"),
-        ("--rdzv_endpoint=head:1 a.py", {}, "torchrun's --rdzv_endpoint is not supported"),
-        ("a.py", {"PET_RDZV_BACKEND": "c10d"}, "torchrun's PET_RDZV_BACKEND is not supported"),
+        ("--rdzv_endpoint=head a.py", {}, "--rdzv-endpoint must be HOST:PORT"),
+        ("a.py", {"PET_RDZV_BACKEND": "c10d"}, "pip install torch"),
         ("--nproc 2 a.py", {}, "--nproc"),
         ("--config none.json a.py", {}, "cannot read --config none.json"),
         ("--config a.py a.py", {}, "a.py: empty"),
     ],
 )
-def test_bad_input_gets_one_line(parse, capsys, line, variables, message):
+def test_bad_input_gets_one_line(parse, capsys, monkeypatch, line, variables, message):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     os.environ.update(variables)
     assert main(["launch", *line.split()]) == 2
     (error,) = capsys.readouterr().err.splitlines()
@@ -155,7 +197,7 @@ def test_against_torchrun(tmp_path, launch, capfd):
 @pytest.mark.slow
 def test_arguments_pass_through_untouched(launch):
     words = ["--", "$HOME", "a b", "; echo *", "", "--nnodes=7", "--tee", "-m", "-h", "--n", "-", "é\n", "--"]
-    code, out, _ = launch("", "import json, sys; print(json.dumps(sys.argv[1:]))", *words)
+    code, out, _ = launch("", "import json, sys; print(json.dumps(sys.argv[1:]))", "--", *words)
     assert (code, json.loads(out.removeprefix("[rank 0] "))) == (0, words)
 
 
@@ -298,7 +340,8 @@ STUBBORN = """
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a launcher adopt daemons")
 @pytest.mark.parametrize(("cause", "code"), [(None, 7), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_nothing_outlives_the_job(tmp_path, cause, code):
-    with started([*LAUNCH, "--nproc-per-node", 2, script(tmp_path, STUBBORN), tmp_path]) as launcher:
+    flags = ["--nproc-per-node=2", *["--shutdown-timeout=1"] * bool(cause)]
+    with started([*LAUNCH, *flags, script(tmp_path, STUBBORN), tmp_path]) as launcher:
         wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 6)
         start = time.monotonic()
         if cause:
@@ -356,6 +399,19 @@ def test_restarts(launch, restarts, code):
     """
     result, out, _ = launch(f"--max-restarts {restarts}", source)
     assert (result, out.splitlines()) == (code, [f"[rank 0] {n}" for n in range(min(restarts, 2) + 1)])
+
+
+@pytest.mark.slow
+def test_a_frozen_process_is_restarted(launch):
+    source = """
+        import os, signal
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            signal.raise_signal(signal.SIGSTOP)
+        print("went on")
+    """
+    code, out, err = launch("--max-restarts 1 --peer-timeout 1", source)
+    assert (code, out) == (0, "[rank 0] went on\n")
+    assert "rank 0 has been frozen" in err
 
 
 def test_busy_port_is_named(launch):

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import jaxgrad
-from jaxgrad._train.folder import ARRAYS, FORMAT_VERSION, MANIFEST, commit
+from jaxgrad._train.folder import ARRAYS, FORMAT_VERSION, MANIFEST, begin, commit, read_manifest, seal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -44,11 +44,14 @@ def values(state):
 
 def forget_path(checkpoint):
     """Orbax writes down the path that it saved to. This empties that note, and renews the checksums."""
-    manifest = json.loads((checkpoint / MANIFEST).read_text())
-    (checkpoint / MANIFEST).unlink()
-    (checkpoint / ARRAYS / "commit_success.txt").write_text("")
-    contents = {key: manifest[key] for key in ("workers", "leaves")}
-    commit(checkpoint.rename(checkpoint.with_suffix(".partial")), contents, None)
+    manifest = read_manifest(checkpoint)
+    for part in manifest["parts"]:
+        pieces = read_manifest(checkpoint, part)["pieces"]
+        (checkpoint / part / MANIFEST).unlink()
+        (checkpoint / part / ARRAYS / "commit_success.txt").write_text("")
+        manifest["parts"][part] = seal(checkpoint / part, {"pieces": pieces})
+    begin(checkpoint)
+    commit(checkpoint, manifest)
 
 
 def main():

@@ -156,7 +156,7 @@ def test_the_loop_runs_eight_steps_ahead_of_the_device(capsys):
         return state, metrics and metrics._replace(loss=dispatched[-1])
 
     jaxgrad.fit(slow_step, dense().init(initial()), make_batches([8] * 11), listeners=[jaxgrad.Listener()])
-    assert waits == [8, 8, 8, 0]  # The last is for the closing line of progress.
+    assert waits == [0, 0, 8, 0]  # The first two are timed, and the last is for the closing line of progress.
     assert capsys.readouterr().err.startswith("step 11/11  loss 1.5")
 
 

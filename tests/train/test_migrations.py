@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgrad
-from jaxgrad._train import checkpoint, folder
+from jaxgrad._train import folder, source
 from jaxgrad._train.migrations import MIGRATIONS, SavedLeaf
 from tests.train.make_fixture import FIXTURES
 
@@ -88,10 +88,12 @@ def test_a_leaf_whose_values_stay_is_not_gathered_on_the_host(tmp_path, next_for
     value = jaxgrad.replicate(jnp.arange(3.0), 2)
     jaxgrad.save(tmp_path, {"old": value})
     next_format(lambda old: [renamed(old["['old']"], "['new']")])
-    requests, read = [], checkpoint._read
-    monkeypatch.setattr(checkpoint, "_read", lambda path, how: requests.append(how) or read(path, how))
+    requests, read = [], source.Source.read
+    monkeypatch.setattr(
+        source.Source, "read", lambda self, boxes: requests.extend(boxes) or read(self, boxes)
+    )
     chex.assert_trees_all_equal(jaxgrad.restore(tmp_path, {"new": value}), {"new": value})
-    assert requests == [{"0": value.sharding}]
+    assert sorted(requests) == [(0, ((0, 1), (0, 3))), (0, ((1, 2), (0, 3)))]
 
 
 def test_another_model_is_judged_after_the_migration(tmp_path, next_format):

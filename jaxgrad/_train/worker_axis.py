@@ -1,0 +1,40 @@
+"""Which leaves of a tree have a leading axis of workers."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgrad._compress.state import CompressorState
+from jaxgrad._timing.window import AccumulateState, LocalStepsState
+from jaxgrad._train.resize import count_workers
+from jaxgrad._trees import nodes
+
+
+def worker_axis(tree: Any) -> tuple[int | None, list[int]]:
+    """Returns the number of workers, or None, and the indices of the leaves that have their axis.
+
+    In a tree such as `(params, opt_state)` a counter of the exchange shows the axis, being one number a worker.
+    The leaves that have it are those whose first axis lies on the devices as the counter does.
+    """
+    leaves = jax.tree.leaves(tree)
+    if workers := count_workers(tree):
+        return workers, [i for i, leaf in enumerate(leaves) if np.ndim(leaf)]
+    counters = (node.count for node in nodes(tree, (CompressorState, AccumulateState, LocalStepsState)))
+    counter = next((count for count in counters if np.ndim(count) == 1), None)
+    if counter is None:
+        return None, []
+    (workers,), rows = counter.shape, _rows(counter)
+    return workers, [
+        i
+        for i, leaf in enumerate(leaves)
+        if np.shape(leaf)[:1] == (workers,) and (workers == 1 or not leaf.size or _rows(leaf) == rows)
+    ]
+
+
+def _rows(leaf: Any) -> dict[Any, range] | None:
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return None
+    indices = sharding.devices_indices_map(leaf.shape)
+    return {device: range(leaf.shape[0])[index[0]] for device, index in indices.items()}

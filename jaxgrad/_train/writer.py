@@ -1,0 +1,216 @@
+"""Writing checkpoints: each process its own part, on a thread.
+
+The processes tell each other how each stage went. So a fault on one, such as a full disk, is raised on all, no
+checkpoint appears before every part of it is on disk, and none is deleted before the next has appeared everywhere.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxgrad._train import catalog
+from jaxgrad._train import folder as folders
+from jaxgrad._train.processes import Channel, gather, together
+from jaxgrad._train.snapshot import Snapshot
+
+LOCK = ".jaxgrad.lock"
+LOCK_SECONDS = 10  # The children of a killed job may hold its lock a little longer.
+
+_JOB = uuid.uuid4().hex
+_latest: list[Future[Any]] = []  # One save at a time, whichever writers they come from.
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A complete checkpoint, and whether its state is finite."""
+
+    path: Path
+    finite: bool
+
+
+class Writer:
+    """A folder, claimed for this job until `close`. All processes make the same calls.
+
+    Of the processes that see one folder, the first is its keeper: it locks, commits and deletes.
+    """
+
+    def __init__(self, root: Path, *, shared: bool) -> None:
+        if os.sep == "/" and "\\" in os.fspath(root):
+            raise ValueError(f"Orbax cannot read from a path with a backslash: choose another than {root}.")
+        self._root, self._shared = root, shared
+        self._is_keeper = _keeper(root, shared) == jax.process_index()
+        self._claim = contextlib.ExitStack()
+        self._known: set[Path] = set()
+        try:
+            together(self._lock)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Lets other jobs have the folder."""
+        self._claim.close()
+
+    def start(
+        self, snapshot: Snapshot, step: int | None, notes: dict[str, Any], *, keep: int | None, replace: bool
+    ) -> Future[Written]:
+        """Begins a save.
+
+        Args:
+            snapshot: This process's share.
+            step: For its name.
+            notes: The first process's are stored, but each process's `position`.
+            keep: How many checkpoints to keep. The last finite one is kept besides.
+            replace: Whether to delete earlier checkpoints of this step.
+        """
+        outcome: Future[Written] = Future()
+        before, _latest[:], channel = _latest[:], [outcome], Channel()
+
+        def run() -> None:
+            wait(before)
+            try:
+                written = self._write(channel, snapshot, step, notes)
+                channel.together(self._as_keeper(lambda: self._prune(written, keep, replace)))
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(written)
+
+        threading.Thread(target=run, name="checkpoint-writer", daemon=True).start()
+        return outcome
+
+    def _as_keeper(self, action: Callable[[], Any]) -> Callable[[], Any]:
+        return action if self._is_keeper else lambda: None
+
+    def _lock(self) -> None:
+        import filelock
+
+        if self._is_keeper and not folders.is_bucket(self._root):
+            # One lock a process, so that a listener may `save` into the folder of a running `Checkpoint`.
+            lock = filelock.FileLock(self._root / LOCK, thread_local=False, is_singleton=True)
+            try:
+                lock.acquire(LOCK_SECONDS)
+            except filelock.Timeout:
+                raise self._in_use() from None
+            self._claim.callback(lock.release)
+            self._claim.callback(lambda: lock.lock_counter == 1 and (self._root / LOCK).unlink(True))
+        self._known = set(folders.checkpoints(self._root)) if self._is_keeper else set()
+
+    def _in_use(self) -> ValueError:
+        return ValueError(f"Another job is saving to {self._root}. Stop it, or give this job its own folder.")
+
+    def _survey(self) -> dict[str, Any]:
+        found = folders.checkpoints(self._root) if self._is_keeper else []
+        # A lock does not reach other machines on every file system, and a bucket has none.
+        if any(folders.read_manifest(each).get("job") != _JOB for each in set(found) - self._known):
+            raise self._in_use()
+        self._known.update(found)
+        if self._is_keeper:
+            folders.clear_partial(self._root)
+        listing = [] if self._shared else catalog.listing(self._root)
+        return {
+            "number": max(map(folders.number, found), default=0),
+            "listing": listing,
+            "id": uuid.uuid4().hex,
+        }
+
+    def _write(
+        self, channel: Channel, snapshot: Snapshot, step: int | None, notes: dict[str, Any]
+    ) -> Written:
+        surveys = channel.together(self._survey)
+        checkpoint = self._root / folders.name(max(survey["number"] for survey in surveys) + 1, step)
+        try:
+            channel.together(self._as_keeper(lambda: folders.begin(checkpoint)))
+            parts = channel.together(functools.partial(_write_part, checkpoint, snapshot, notes))
+        except Exception:
+            with contextlib.suppress(OSError):  # It may be what fills the disk.
+                self._as_keeper(lambda: folders.clear_partial(self._root))()
+            raise
+        finite = all(part["finite"] for part in parts)
+        contents = {
+            **snapshot.contents,
+            **{"id": surveys[0]["id"], "job": _JOB, "step": step, "shared": self._shared, "finite": finite},
+            "parts": {
+                _part(p): part["checksum"] for p, part in enumerate(parts) if part["checksum"] is not None
+            },
+            "follows": catalog.lineage([survey["listing"] for survey in surveys], _part),
+            "notes": {**parts[0]["notes"], "position": [part["notes"].get("position") for part in parts]},
+        }
+        channel.together(self._as_keeper(lambda: folders.commit(checkpoint, contents)))
+        return Written(checkpoint, finite)
+
+    def _prune(self, new: Written, keep: int | None, replace: bool) -> None:
+        earlier = [each for each in folders.checkpoints(self._root) if each != new.path]
+        others = [
+            each for each in earlier if not replace or folders.step_of(each) != folders.step_of(new.path)
+        ]
+        kept = {*others[max(len(others) + 1 - keep, 0) if keep else 0 :]}
+        if not new.finite:
+            kept.add(catalog.newest_finite(earlier) or new.path)
+        for each in earlier:
+            if each not in kept:
+                folders.remove(each)
+
+
+def wait_for_saves() -> None:
+    """Returns when this process has no save under way, so that what it reads next is the newest, and stays."""
+    wait(_latest)
+
+
+def _part(process: int) -> str:
+    return f"part-{process}"
+
+
+def _write_part(checkpoint: Path, snapshot: Snapshot, notes: dict[str, Any]) -> dict[str, Any]:
+    from jaxgrad._train import arrays
+
+    own = jax.process_index()
+    result = {"finite": snapshot.is_finite(), "checksum": None, "notes": notes}
+    if own:
+        result["notes"] = {"position": notes.get("position")}
+    if snapshot.pieces:
+        part, values = checkpoint / _part(own), {str(i): piece[2] for i, piece in enumerate(snapshot.pieces)}
+        try:
+            part.mkdir(parents=True, exist_ok=True)
+            arrays.write(part / folders.ARRAYS, values)
+            result["checksum"] = folders.seal(part, {"pieces": [piece[:2] for piece in snapshot.pieces]})
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter.
+            cause = str(error).split(" [")[0]
+            raise OSError(f"Could not write {checkpoint}: {cause}. Earlier checkpoints are whole.") from error
+        finally:
+            snapshot.pieces.clear()
+    return result
+
+
+def _keeper(root: Path, shared: bool) -> int:
+    """Creates the folder, checks that it can be written, and returns the first process that sees it too."""
+    own, token = jax.process_index(), gather(uuid.uuid4().hex)[0]
+    marks = [root / f".probe-{token}-{process}" for process in range(1 if shared else own + 1)]
+
+    def leave_mark() -> None:
+        if own < len(marks):
+            root.mkdir(parents=True, exist_ok=True)
+            marks[own].write_bytes(b"")
+
+    try:
+        together(leave_mark)
+        keepers = together(lambda: next((process for process, mark in enumerate(marks) if mark.exists()), -1))
+    finally:
+        if own < len(marks):
+            with contextlib.suppress(OSError):
+                marks[own].unlink()
+    if -1 in keepers:
+        raise ValueError(
+            f"Process {keepers.index(-1)} does not see the first process's checkpoint folder. Give every process the "
+            f"same path, on a file system that they share, or pass shared=False. This one was given {root}."
+        )
+    return keepers[own]
