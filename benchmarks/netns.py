@@ -71,11 +71,11 @@ def two_machines(*, bits_per_second: float | None = None) -> Iterator[tuple[Mach
     with contextlib.ExitStack() as cleanup:
         for machine in (first, second):
             _run(f"ip netns add {machine.namespace}")
-            cleanup.callback(_remove, machine)
+            cleanup.callback(remove, machine)
         peer = f"peer {INTERFACE} netns {second.namespace}"
         _run(f"ip -n {first.namespace} link add {INTERFACE} type veth {peer}")
         for machine in (first, second):
-            _bring_up(machine, bits_per_second)
+            bring_up(machine, bits_per_second)
         yield first, second
 
 
@@ -96,7 +96,8 @@ def why_unavailable() -> str | None:
     return None
 
 
-def _bring_up(machine: Machine, bits_per_second: float | None) -> None:
+def bring_up(machine: Machine, bits_per_second: float | None = None) -> None:
+    """Gives a machine's link its address, and its rate if there is one."""
     ip = f"ip -n {machine.namespace}"
     # With no IPv6 address, an idle link sends nothing that would show in the counters.
     _run(f"{ip} link set {INTERFACE} addrgenmode none")
@@ -110,7 +111,8 @@ def _bring_up(machine: Machine, bits_per_second: float | None) -> None:
         _run(f"tc -n {machine.namespace} qdisc add dev {INTERFACE} root tbf {limit}")
 
 
-def _remove(machine: Machine) -> None:
+def remove(machine: Machine) -> None:
+    """Deletes a machine, and kills what runs on it."""
     for pid in _run(f"ip netns pids {machine.namespace}").split():
         with contextlib.suppress(ProcessLookupError):
             os.kill(int(pid), signal.SIGKILL)

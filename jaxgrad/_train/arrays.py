@@ -46,7 +46,10 @@ def write(path: Path, arrays: dict[str, np.ndarray]) -> None:
         use_ocdbt=glob.escape(str(path)) == str(path),
         use_compression=False,  # It would take cores from training, and trained weights hardly shrink.
         multiprocessing_options=_alone(),
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, _OnAnyProcess())),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, _OnAnyProcess()),
+            (jax.Array, ocp.type_handlers.ArrayHandler()),  # Never used, but Orbax warns without it.
+        ),
     )
     in_place = ocp.path.atomicity.CommitFileTemporaryPath
     with ocp.Checkpointer(handler, multiprocessing_options=_alone(), temporary_path_class=in_place) as writer:

@@ -232,9 +232,7 @@ class _OwnLoop:
         self.signals = HeldSignals()
         self.batches: Any = None
         self._pace = Pace()
-        self._meetings = Meetings(
-            jax.process_count(), 4, lambda: bool(self.signals.received), self._pace.seconds
-        )
+        self._meetings = Meetings(jax.process_count(), 4, lambda: bool(self.signals.received), self._pace)
         self._ahead = 0
 
     def start(self) -> None:

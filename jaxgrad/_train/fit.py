@@ -13,8 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxgrad._checks import static_integer
 from jaxgrad._train import position, programs, recipe_note, turns
 from jaxgrad._train.checkpointing import Checkpoint
-from jaxgrad._train.data_parallel import Metrics
-from jaxgrad._train.layout import TrainState
+from jaxgrad._train.layout import Metrics, TrainState
 from jaxgrad._train.listeners import EarlyStopping, Evaluation
 from jaxgrad._train.meetings import Meetings, Turn
 from jaxgrad._train.pace import Pace
@@ -83,9 +82,7 @@ def fit(
         else:
             source, skip, place = batches, max(run.count - given, 0), run.resumed.get("position")
         iterator, moved, where = position.iterate(source, place)
-        meetings = Meetings(
-            1 if run.is_alone else jax.process_count(), prefetch, run.wants_stop, run.pace.seconds
-        )
+        meetings = Meetings(1 if run.is_alone else jax.process_count(), prefetch, run.wants_stop, run.pace)
         reader = Reader(
             iterator,
             skip=0 if moved else skip,

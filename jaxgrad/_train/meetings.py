@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxgrad._cluster.service import say
+from jaxgrad._train.pace import Pace
 from jaxgrad._train.processes import Channel
 
 _POLL_SECONDS = 0.05
@@ -65,15 +66,13 @@ class Meetings:
         processes: How many take part: all of the job, or 1.
         ahead: How many steps each announces before it begins them.
         wants_stop: Whether this process wants to stop. Any thread may call it.
-        pace: The seconds that a step takes.
+        pace: That of the steps.
 
     Attributes:
         ahead: It grows until it covers the link's round trips.
     """
 
-    def __init__(
-        self, processes: int, ahead: int, wants_stop: Callable[[], bool], pace: Callable[[], float]
-    ) -> None:
+    def __init__(self, processes: int, ahead: int, wants_stop: Callable[[], bool], pace: Pace) -> None:
         self.ahead = ahead
         self._wants_stop, self._pace = wants_stop, pace
         self._channel = Channel() if processes > 1 else None
@@ -141,6 +140,7 @@ class Meetings:
                     raise self._failure
                 if self._halted or not self.ran_out:
                     self._changed.wait(_POLL_SECONDS)
+                    self._pace.look()
 
     def _meet(self) -> None:
         assert self._channel
@@ -172,7 +172,7 @@ class Meetings:
         self._halted = self._halted or self._wants_stop()
         batches, self._unsent = self._unsent, []
         # Half of the steps ahead must last for two meetings: the one under way, and the next.
-        needed = min(math.ceil(4 * min(self._durations, default=0) / self._pace()), _MOST_AHEAD)
+        needed = min(math.ceil(4 * min(self._durations, default=0) / self._pace.seconds()), _MOST_AHEAD)
         halted_at = self._begun if self._halted else None
         return _Offer(batches, self._end, halted_at, time.monotonic() - self._began, needed, self._broken)
 

@@ -25,6 +25,12 @@ class Pace:
         """What a step takes, or infinity until two have finished."""
         return self._seconds
 
+    def look(self) -> None:
+        """Raises the error of a queued step that has failed, as one does whose peer has died."""
+        for result in self._in_flight:
+            if result.is_ready():
+                result.block_until_ready()
+
     def add(self, result: Any) -> None:
         """Takes an array that the step just begun returns, and waits for earlier steps if too many are queued."""
         self._in_flight.append(result)

@@ -13,8 +13,8 @@ import jax.extend.core
 import numpy as np
 from jax.extend import source_info_util
 
+from jaxgrad._mesh.workers import is_key
 from jaxgrad._train.processes import gather, together
-from jaxgrad._train.replicate import is_key
 
 _MOST_NUMBERS = 200
 

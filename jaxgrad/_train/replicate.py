@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxgrad._checks import is_integer
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, axes_of, drop_axis, is_key
+from jaxgrad._train.programs import check_shapes
 
 
 def worker_mesh(mesh: Mesh | int | None, axis_name: AxisName) -> Mesh:
@@ -94,6 +95,8 @@ def replicate(tree: Any, mesh: Mesh | int | None = None, *, axis_name: AxisName 
 def copies(tree: Any, specs: Any, workers: Workers) -> Any:
     """`replicate`, with each copy sharded within its worker by `specs`."""
     mesh, with_axis = workers.mesh, jax.tree.map(lambda spec: P(workers.axis_name, *spec), specs)
+    if mesh.is_multi_process:  # Gloo would abort on arrays of different sizes.
+        check_shapes("the model", tree)
     tree = jax.tree.map(lambda x, spec: put(x, NamedSharding(mesh, spec)), tree, specs)
     mapped = jax.shard_map(add_axis, mesh=mesh, in_specs=(specs,), out_specs=with_axis)
     # XLA returns an empty leaf unsplit, which pmap refuses. The other leaves do not move.

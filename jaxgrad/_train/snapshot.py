@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._mesh.workers import is_key
 from jaxgrad._train.layout import TrainState
-from jaxgrad._train.replicate import is_key
 from jaxgrad._train.worker_axis import worker_axis
 
 # The start and the stop along each axis of a leaf.
