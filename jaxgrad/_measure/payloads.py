@@ -60,7 +60,7 @@ def payloads(tx: optax.GradientTransformation, params: Any) -> Payloads:
         `(path, entries, payload_bytes, ratio)`.
 
     Raises:
-        ValueError: If `tx` holds no compressor, or its `init` hides one by copying its state, as `jax.vmap` does.
+        ValueError: If `tx` holds no compressor, or its `init` hides one by copying its state, as `on_mesh` does.
 
     Example:
         >>> report = jaxgrad.payloads(jaxgrad.quantize(8), {"w": jnp.zeros((512, 512))})
@@ -90,7 +90,7 @@ def plans(tx: optax.GradientTransformation, params: Any, read: Callable[[Origin]
         for state in nodes(whole, CompressorState):
             if state._origin is None:
                 raise ValueError(
-                    "tx copies a compressor's state in its init, as jax.vmap does, which hides the compressor. "
+                    "tx copies a compressor's state in its init, as on_mesh and vmap do, which hides the compressor. "
                     "Pass the transformation without that wrapper, or use jaxgrad.traffic."
                 )
             found.append(read(state._origin))
