@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import optax
 
+from jaxgrad._compress.plan import Group
+from jaxgrad._compress.plan import Plan as Exchange
 from jaxgrad._measure.codec_time import codec_times
 from jaxgrad._measure.named import PLANNED, RECIPES, Recipe, find_recipes
 from jaxgrad._measure.payloads import plans
@@ -72,7 +74,7 @@ def plan(
     whole, share = (sum(nbytes(x, among) for x in leaves) for among in (1, devices))
     options = []
     for recipe in chosen:
-        sent = bytes_per_step(recipe, leaves, workers)
+        sent = bytes_per_step(recipe, leaves, workers, devices)
         tx, optimizer = recipe.build(1.0, workers), rmsprop(1.0, momentum=recipe.momentum)
         gathered = _gathered_bytes(recipe, leaves, workers, devices)
         # The devices divide the work, except on the leaves that each holds whole.
@@ -108,9 +110,17 @@ def plan(
     )
 
 
-def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
+def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int, devices: int = 1) -> float:
     """What one worker sends, on average."""
-    sent = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).bytes_per_worker())
+
+    def of_group(group: Group) -> float:
+        # Each device sends for the shard that it has, which may be the whole leaf.
+        copies = devices // shards(group.leaf.shape, devices) if _stays_in_place(group) else 1
+        return copies * Exchange((group,), workers).bytes_per_worker()
+
+    sent = plans(
+        recipe.build(1.0, workers), leaves, lambda origin: sum(map(of_group, origin.plan(workers).groups))
+    )
     return sum(sent) / recipe.every
 
 
@@ -121,6 +131,10 @@ def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     return sum(2 if kind == "psum" else 1 for _, kind in collectives) * (workers - 1) / recipe.every
 
 
+def _stays_in_place(group: Group) -> bool:
+    return replace(group, leaf=replace(group.leaf, _sharded=True)).in_place
+
+
 def _gathered_bytes(recipe: Recipe, leaves: Leaves, workers: int, devices: int) -> int:
     """The size of the sharded leaves that a scheme needs whole, on each of a worker's devices."""
     (groups,) = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
@@ -128,7 +142,7 @@ def _gathered_bytes(recipe: Recipe, leaves: Leaves, workers: int, devices: int) 
         math.prod(shape) * group.leaf.dtype.itemsize
         for group in groups
         # Two sums are products with the leaf, which the compiler makes shard by shard.
-        if not (group.codec.in_two_sums or replace(group, leaf=replace(group.leaf, _sharded=True)).in_place)
+        if not (group.codec.in_two_sums or _stays_in_place(group))
         for unit in group.units
         for shape in unit.shapes
         if shards(shape, devices) > 1

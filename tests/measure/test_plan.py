@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgrad
 from jaxgrad._measure.named import PLANNED, RECIPES
+from jaxgrad._measure.plan import bytes_per_step
 from jaxgrad._measure.shapes import entries, model_leaves, sample_leaves
 from tests.measure.links import FSDP, WORKERS, mesh_of
 
@@ -34,6 +35,17 @@ def test_a_leaf_that_the_devices_do_not_divide_stays_whole():
     assert dense.memory_per_device == 4 * 4 * (700 / 4 + 63)
     assert dense.bytes_inside_worker == 4 * (3 * 3 * 700 + 2 * 3 * 63)
     assert dense.bytes_per_worker == 1.5 * 4 * 763
+
+
+@pytest.mark.slow
+def test_every_device_sends_a_leaf_that_stays_whole():
+    mesh = mesh_of(jax.devices())
+    params = jax.device_put(jnp.zeros((301, 301)), NamedSharding(mesh, P()))
+    grads = jax.device_put(jnp.zeros((2, 301, 301)), NamedSharding(mesh, P(WORKERS)))
+    for name in ("dense", "shared_rmsprop"):
+        tx = jaxgrad.on_mesh(RECIPES[name].build(0.1, 2), mesh, axis_name=WORKERS)
+        sent = jaxgrad.traffic(tx.update, grads, tx.init(params), params).between_workers(WORKERS)
+        assert bytes_per_step(RECIPES[name], model_leaves(params), 2, 4) == pytest.approx(sent, rel=0.03)
 
 
 @pytest.mark.slow
