@@ -39,7 +39,7 @@ study: $(VENV)/.study
 
 # PyTorch is only a peer: cross-checks in the tests, and the benchmarks.
 torch: $(VENV)/.base
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 torchdata==0.11.0
 
 clean:
 	rm -rf .venv .venv-newest .venv-accelerators site device-report.md jaxgrad-compare

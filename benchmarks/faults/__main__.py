@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import netns, report
 from benchmarks.faults import events, saving
+from benchmarks.faults.site import Timeouts
 
 _FAULTS, _STEPS = 20, 3000
 
@@ -18,7 +19,9 @@ def _recoveries(found: list[events.Recovery]) -> list[list[str]]:
 
 
 def _random(folder: Path) -> list[list[str]]:
-    run = events.ordeal(folder / "faults", [*events.KINDS] * (_FAULTS // len(events.KINDS)), _STEPS)
+    run = events.ordeal(
+        folder / "faults", Timeouts(peer=10), [*events.KINDS] * (_FAULTS // len(events.KINDS)), _STEPS
+    )
     unbroken = events.unbroken_loss(folder / "unbroken", _STEPS)
     seconds = [x.seconds for x in run.recoveries]
     result = (
@@ -37,8 +40,8 @@ def _save(folder: Path) -> list[list[str]]:
 
 
 _ROWS = {
-    "kills": lambda folder: _recoveries(events.kills(folder)),
-    "notice": lambda folder: _recoveries([events.notice(folder)]),
+    "kills": lambda folder: _recoveries(events.kills(folder, Timeouts())),
+    "notice": lambda folder: _recoveries([events.notice(folder, Timeouts())]),
     "random": _random,
     "save": _save,
 }

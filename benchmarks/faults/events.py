@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.faults.site import Host, Site, site
+from benchmarks.faults.site import Host, Site, Timeouts, site
 from jaxgrad._train import folder as folders
 
 EVERY = 20
@@ -66,23 +66,23 @@ def _with_rank(job: Site, rank: int) -> Host:
 
 
 @contextlib.contextmanager
-def _running(
-    folder: Path, machines: int, steps: int, *options: object, peer_timeout: int | None = None
-) -> Iterator[Site]:
+def _running(folder: Path, machines: int, steps: int, timeouts: Timeouts, *options: object) -> Iterator[Site]:
     with site(
         folder, _WORKER, f"--steps={steps}", f"--every={EVERY}", *options, nnodes=f"1:{machines}"
     ) as job:
         job.pause.write_text(_PAUSE)
-        job.peer_timeout = peer_timeout or job.peer_timeout
+        job.timeouts = timeouts
         for _ in range(machines):
             job.add()
         yield job
 
 
-def kills(folder: Path, machines: int = 3, ranks: tuple[int, ...] = (1, 0)) -> list[Recovery]:
+def kills(
+    folder: Path, timeouts: Timeouts, machines: int = 3, ranks: tuple[int, ...] = (1, 0)
+) -> list[Recovery]:
     """Kills the machine of each rank in turn, and once training has gone on without it, adds a new one."""
     found = []
-    with _running(folder, machines, 10**6) as job:
+    with _running(folder, machines, 10**6, timeouts) as job:
         for rank in ranks:
             _go_on(job, EVERY + EVERY // 2, machines)
             found.append(_recover(job, f"SIGKILL to rank {rank}", _with_rank(job, rank).kill, machines - 1))
@@ -91,9 +91,9 @@ def kills(folder: Path, machines: int = 3, ranks: tuple[int, ...] = (1, 0)) -> l
     return found
 
 
-def notice(folder: Path, machines: int = 3, step_seconds: float = 3) -> Recovery:
+def notice(folder: Path, timeouts: Timeouts, machines: int = 3, step_seconds: float = 3) -> Recovery:
     """Sends SIGTERM to one machine's torchrun, in the middle of slow steps."""
-    with _running(folder, machines, 10**6, f"--step-seconds={step_seconds}") as job:
+    with _running(folder, machines, 10**6, timeouts, f"--step-seconds={step_seconds}") as job:
         _go_on(job, 3, machines)
         agent = _with_rank(job, 1).agent
         assert agent
@@ -122,7 +122,7 @@ def _strike(job: Site, kind: str, host: Host) -> None:
         os.kill(pid, signal.SIGSTOP)
     elif kind == "cut link":
         host.link("down")
-        time.sleep(1.5 * job.peer_timeout)
+        time.sleep(1.5 * job.timeouts.peer)
         host.link("up")
     else:
         with contextlib.suppress(OSError), (host.disk / "filler").open("wb", buffering=0) as filler:
@@ -181,10 +181,12 @@ def unbroken_loss(folder: Path, steps: int, machines: int = 3) -> float:
         return _final_losses(job)["loss"]
 
 
-def ordeal(folder: Path, kinds: list[str], steps: int, machines: int = 3, seed: int = 0) -> Ordeal:
+def ordeal(
+    folder: Path, timeouts: Timeouts, kinds: list[str], steps: int, machines: int = 3, seed: int = 0
+) -> Ordeal:
     """Strikes a random machine with each of these faults, in a random order and at random steps."""
     rng, recoveries, unreadable = random.Random(seed), [], set()
-    with _running(folder, machines, steps, peer_timeout=10) as job:
+    with _running(folder, machines, steps, timeouts) as job:
         for kind in rng.sample(kinds, len(kinds)):
             _go_on(job, rng.randint(EVERY // 2, 2 * EVERY), machines)
             host = _with_rank(job, rng.randrange(machines))

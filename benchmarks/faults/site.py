@@ -31,6 +31,14 @@ _STORE = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Timeouts:
+    """How soon a loss is noticed. The defaults are those of docs/unreliable-machines.md."""
+
+    peer: int = peers.DEFAULT_TIMEOUT
+    rendezvous: str = "last_call_timeout=5"
+
+
 @dataclasses.dataclass
 class Host:
     """One machine that trains."""
@@ -65,7 +73,7 @@ class Site:
 
     def __init__(self, folder: Path, script: list[str], nnodes: str, cleanup: contextlib.ExitStack) -> None:
         self.hosts: list[Host] = []
-        self.peer_timeout, self.last_call = peers.DEFAULT_TIMEOUT, 5
+        self.timeouts = Timeouts()
         self._folder, self._script, self._nnodes, self._cleanup = folder, script, nnodes, cleanup
         self._name = f"jaxgrad-{uuid.uuid4().hex[:12]}"
         self._hub = self._machine("10.77.0.1")
@@ -98,9 +106,9 @@ class Site:
         return host
 
     def boot(self, host: Host) -> None:
-        """Runs torchrun on a machine, as docs/unreliable-machines.md does."""
+        """Runs torchrun on a machine."""
         flags = [f"--nnodes={self._nnodes}", "--max-restarts=100", "--rdzv-backend=c10d", "--rdzv-id=job"]
-        flags += [f"--rdzv-endpoint={self._hub.address}", f"--rdzv-conf=last_call_timeout={self.last_call}"]
+        flags += [f"--rdzv-endpoint={self._hub.address}", f"--rdzv-conf={self.timeouts.rendezvous}"]
         module, *options = self._script
         words = [*flags, "-m", module, host.disk, host.log, self.pause, *options]
         cache = f"XDG_CACHE_HOME={host.log.with_suffix('.cache')}"
@@ -137,7 +145,7 @@ class Site:
         variables = {
             "JAX_PLATFORMS": "cpu",
             "PYTHONPATH": str(_ROOT),
-            "JAXGRAD_PEER_TIMEOUT": str(self.peer_timeout),
+            "JAXGRAD_PEER_TIMEOUT": str(self.timeouts.peer),
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         }
         with (self._folder / f"{machine.address}.out").open("ab") as output:

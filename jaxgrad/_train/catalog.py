@@ -48,7 +48,7 @@ def _held(listings: list[Listing]) -> set[str]:
 def best(listings: list[Listing]) -> str | None:
     """The id of the checkpoint that is furthest on, of those that cost no machine that is here its own state.
 
-    A machine whose last save was cut short lacks its part, but has the part that this one follows. One that is new,
+    A machine whose last save was cut short lacks its part, but has one that this part follows. One that is new,
     or was away at that save, has neither.
     """
     held = _held(listings)
@@ -62,7 +62,10 @@ def best(listings: list[Listing]) -> str | None:
 
 
 def lineage(listings: list[Listing], part: Callable[[int], str]) -> dict[str, list[str]]:
-    """For each part of a new checkpoint, the parts of the one before that lie in the same folder."""
-    before = best(listings)
-    held = (_held([[entry for entry in each if entry["id"] == before]]) for each in listings)
-    return {part(process): sorted(parts) for process, parts in enumerate(held) if parts}
+    """For each part of a new checkpoint, the earlier parts in the same folder that it descends from."""
+    before, found = best(listings), {}
+    for process, each in enumerate(listings):
+        for entry in (entry for entry in each if entry["id"] == before):
+            older = {name for own in entry["parts"] for name in entry["follows"].get(own, [])}
+            found[part(process)] = sorted(_held([[entry]]) | (older & _held([each])))
+    return found

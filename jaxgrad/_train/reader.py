@@ -38,7 +38,7 @@ class Reader:
         position: Callable[[], Any],
         meetings: Meetings,
     ) -> None:
-        self.left_to_skip = skip
+        self.left_to_skip = 0 if limit == 0 else skip
         self.latest: Any = None
         self.error: BaseException | None = None
         self._batches = itertools.islice(self._wanted(batches), limit)

@@ -1,0 +1,131 @@
+"""One of two processes that differ in their settings and share no disk. It writes down what it saw."""
+
+import json
+import shutil
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+
+import jaxgrad
+from jaxgrad._cluster import service
+from jaxgrad._train import arrays, folder, meetings
+from tests.train.problem import EachStep, compressed_tx, fit, initial, loss_fn, make_batches
+from tests.train.process_worker import outcome
+
+
+def rows(state):
+    """This process's own worker."""
+    leaves = jax.tree.leaves_with_path(state[1:3])
+    return {jax.tree_util.keystr(path): np.asarray(x.addressable_data(0)).tolist() for path, x in leaves}
+
+
+def mismatches(rank, batches):
+    def train(optimizer, compressor=None, loss=loss_fn):
+        tx = optax.chain(optimizer, jaxgrad.share(compressor, axis_name="workers"))
+        return outcome(lambda: fit(jaxgrad.data_parallel(loss, tx), batches[:1]))
+
+    sgd = optax.sgd(0.5)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        own_loss = train(sgd, loss=lambda params, batch: (2.0 + rank) * loss_fn(params, batch))
+    return {
+        "rate": train(optax.sgd(0.5 + rank)),
+        "injected": train(optax.inject_hyperparams(optax.sgd)(0.5 + rank)),
+        "seed": train(sgd, jaxgrad.random_k(1, seed=rank)),
+        "density": train(sgd, jaxgrad.top_k(density=0.25 * (1 + rank))),
+        "width": outcome(lambda: jaxgrad.replicate({"w": np.zeros(4 + rank)})),
+        "by hand": outcome(
+            lambda: jaxgrad.check_workers(jax.jit(lambda x: x * np.arange(rank, rank + 9)), 1)
+        ),
+        "loss": [own_loss, *(str(each.message) for each in caught)],
+    }
+
+
+def own_disks(root, rank, trainer, batches):
+    def resumed(*disks):
+        with jaxgrad.Checkpoint(root / disks[rank], shared=False) as checkpoint:
+            state, step = checkpoint.resume(trainer.init(initial()))
+        return [step, rows(state)]
+
+    def copied(name):
+        return shutil.copytree(disk, root / f"{name} {rank}")
+
+    disk, seen = root / f"disk {rank}", {}
+    remember = EachStep(lambda report: seen.update({f"step {report.step}": rows(report.state)}))
+    fit(trainer, batches[:4], listeners=[jaxgrad.Checkpoint(disk, every=2, shared=False), remember])
+    seen["parts"] = sorted({path.name for path in disk.glob("*/part-*")})
+    seen["swapped"] = resumed("disk 1", "disk 0")
+    seen["replaced"] = resumed("empty", "disk 1")
+
+    last, damaged = (folder.checkpoints(copied(name))[-1] for name in ("cut", "damaged"))
+    if rank == 1:
+        folder.begin(last)
+        next(damaged.glob("part-1/arrays/_METADATA")).write_text("")
+    seen["cut short"] = resumed("cut 0", "cut 1")
+    seen["damaged"] = resumed("damaged 0", "damaged 1")
+
+    # The first machine is away for one save, and then comes back.
+    ahead = jaxgrad.Checkpoint(root / ("new", "disk 1")[rank], shared=False)
+    seen["step 5"] = rows(fit(trainer, batches[:5], listeners=[ahead]))
+    seen["returned"] = resumed("disk 0", "disk 1")
+
+    write = mock.Mock(side_effect=OSError("No space left on device")) if rank else arrays.write
+    with mock.patch.object(arrays, "write", write):
+        seen["full disk"] = outcome(
+            lambda: fit(trainer, batches, listeners=[jaxgrad.Checkpoint(root / "full", every=1)])
+        )
+    return seen
+
+
+def held_up(trainer, batches):
+    """Whether the first steps wait, if from the first on no message gets through until the fourth."""
+    exchange, start, steps, stalled = service.exchange, meetings.Meetings.__enter__, [], []
+
+    def stuck(*args):
+        deadline = time.monotonic() + 20
+        while 0 < len(steps) < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        stalled.append(0 < len(steps) < 4)
+        return exchange(*args)
+
+    def once_read(self):
+        while not self._end:
+            time.sleep(0.01)
+        return start(self)
+
+    with (
+        mock.patch.object(service, "exchange", stuck),
+        mock.patch.object(meetings.Meetings, "__enter__", once_read),
+    ):
+        fit(trainer, batches, listeners=[EachStep(steps.append)], prefetch=20)
+    return any(stalled)
+
+
+def own_loop(root, rank, trainer):
+    state = trainer.init(initial())
+    with jaxgrad.Checkpoint(root / "own") as checkpoint:
+        state, _ = checkpoint.resume(state)
+        for step in range(1, 10**6):
+            if rank == 1 and step == 3:
+                signal.raise_signal(signal.SIGTERM)
+            checkpoint.after_step(step, state)
+
+
+def main(root):
+    jaxgrad.initialize()
+    rank = jax.process_index()
+    trainer, batches = jaxgrad.data_parallel(loss_fn, compressed_tx()), make_batches([4] * 12, seed=rank)
+    seen = mismatches(rank, batches) | own_disks(root, rank, trainer, batches)
+    seen["held up"] = held_up(trainer, batches)
+    seen["own loop"] = outcome(lambda: own_loop(root, rank, trainer))
+    (root / f"{rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
