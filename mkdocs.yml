@@ -43,6 +43,7 @@ nav:
       - frameworks.md
       - checkpoints.md
       - many-machines.md
+      - unreliable-machines.md
       - compare.md
       - traffic.md
       - cookbook.md

@@ -6,6 +6,7 @@
     JAX_NUM_CPU_DEVICES=2 python examples/many_processes.py
 
 With `--checkpoints FOLDER` it goes on from where it stopped, which `jaxgrad launch --max-restarts` relies on.
+Add `--own-disks` if the machines do not share that folder.
 """
 
 import argparse
@@ -48,7 +49,8 @@ class PrintLoss(jaxgrad.Listener):
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small network on all processes of a job.")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--checkpoints", metavar="FOLDER", help="a folder that all machines share")
+    parser.add_argument("--checkpoints", metavar="FOLDER", help="where to save, and to resume from")
+    parser.add_argument("--own-disks", action="store_true", help="each machine has a folder of its own")
     args = parser.parse_args()
 
     jaxgrad.initialize()  # Before anything that uses a device.
@@ -63,7 +65,7 @@ def main() -> None:
     init, step = jaxgrad.data_parallel(loss_fn, tx)
     listeners: list[jaxgrad.Listener] = [PrintLoss()]
     if args.checkpoints:
-        listeners.append(jaxgrad.Checkpoint(args.checkpoints, every=40))
+        listeners.append(jaxgrad.Checkpoint(args.checkpoints, every=40, shared=not args.own_disks))
     jaxgrad.fit(step, init(params), own_batches, steps=args.steps, listeners=listeners, progress=False)
 
 
