@@ -68,7 +68,7 @@ def check_workers(step: Any, *args: Any, **kwargs: Any) -> None:
     """Checks that every process is about to run the same step, with the same hyperparameters.
 
     `fit` does this before its first step. In a loop of your own, call it on all processes with the arguments of the
-    first step. It only traces, and uses no device. A difference within the loss leaves the workers' models equal, and
+    first step. It runs nothing, and returns when all have compiled the step. A difference within the loss leaves the workers' models equal, and
     gets a warning.
 
     Args:
@@ -87,11 +87,14 @@ def check_workers(step: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def compared(trace: Callable[[], Any]) -> Program:
-    """Traces a step and compares it with the other processes'. If tracing fails on one, it raises on all."""
-    programs = []
-    together(lambda: programs.append(Program(trace())))
-    programs[0].compare()
-    return programs[0]
+    """Traces a step, compares it with the other processes' and compiles it. A fault on one is raised on all."""
+    traced = []
+    together(lambda: traced.append(trace()))
+    program = Program(traced[0])
+    program.compare()
+    # Gloo gives a process that compiles more slowly only 30 seconds to join the first exchange.
+    together(lambda: bool(traced[0].lower().compile()))
+    return program
 
 
 def check_shapes(name: str, tree: Any) -> None:

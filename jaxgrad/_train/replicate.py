@@ -1,5 +1,6 @@
 """Adding and removing the worker axis."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxgrad._checks import is_integer
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, axes_of, drop_axis, is_key
+from jaxgrad._train.processes import gather
 from jaxgrad._train.programs import check_shapes
 
 
@@ -52,8 +54,14 @@ def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
         return through_key_data(lambda data: put(data, sharding), leaf)
     # Processes that were seeded differently would otherwise train different models for ever.
     own = np.asarray(jnp.asarray(leaf))
+    # A restart must not send the model over the link for nothing.
+    is_same = own.nbytes > 1 << 16 and len(set(gather(hashlib.sha256(own.tobytes()).hexdigest()))) == 1
     with jax.set_mesh(None):
-        first = np.asarray(multihost_utils.broadcast_one_to_all(own), own.dtype) if own.size else own
+        first = (
+            own
+            if is_same or not own.size
+            else np.asarray(multihost_utils.broadcast_one_to_all(own), own.dtype)
+        )
     return jax.make_array_from_callback(first.shape, sharding, first.__getitem__)
 
 

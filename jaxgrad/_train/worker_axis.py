@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxgrad._compress.state import CompressorState
+from jaxgrad._mesh.transformation import OnMeshState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
 from jaxgrad._train.resize import count_workers
 from jaxgrad._trees import nodes
@@ -14,21 +15,25 @@ from jaxgrad._trees import nodes
 def worker_axis(tree: Any) -> tuple[int | None, list[int]]:
     """Returns the number of workers, or None, and the indices of the leaves that have their axis.
 
-    In a tree such as `(params, opt_state)` a counter of the exchange shows the axis, being one number a worker.
-    The leaves that have it are those whose first axis lies on the devices as the counter does.
+    In a tree such as `(params, opt_state)`, the state of `on_mesh` shows the axis, or else a counter of the exchange,
+    which is one number a worker. The leaves that have it are those whose first axis lies on the devices as that does.
     """
     leaves = jax.tree.leaves(tree)
-    if workers := count_workers(tree):
+    known = [x for x in jax.tree.leaves(list(nodes(tree, OnMeshState, nested=False))) if np.size(x)]
+    if not known and (workers := count_workers(tree)):
         return workers, [i for i, leaf in enumerate(leaves) if np.ndim(leaf)]
     counters = (node.count for node in nodes(tree, (CompressorState, AccumulateState, LocalStepsState)))
-    counter = next((count for count in counters if np.ndim(count) == 1), None)
-    if counter is None:
+    known += [count for count in counters if np.ndim(count) == 1]
+    if not known:
         return None, []
-    (workers,), rows = counter.shape, _rows(counter)
+    workers, rows, is_known = known[0].shape[0], _rows(known[0]), set(map(id, known))
+
+    def has_axis(leaf: Any) -> bool:
+        lies_alike = id(leaf) in is_known or workers == 1 or not leaf.size or (rows and _rows(leaf) == rows)
+        return bool(lies_alike)
+
     return workers, [
-        i
-        for i, leaf in enumerate(leaves)
-        if np.shape(leaf)[:1] == (workers,) and (workers == 1 or not leaf.size or _rows(leaf) == rows)
+        i for i, leaf in enumerate(leaves) if np.shape(leaf)[:1] == (workers,) and has_axis(leaf)
     ]
 
 

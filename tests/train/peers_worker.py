@@ -83,6 +83,21 @@ def own_disks(root, rank, trainer, batches):
     return seen
 
 
+def plain_pair(root, rank):
+    """Returns what a pair from `on_mesh` comes back as, once the first machine has lost its disk."""
+    mesh, large = jax.make_mesh((2,), ("workers",)), np.full(20_000, 3.0, "f4")
+    tx = jaxgrad.on_mesh(compressed_tx(), mesh, axis_name="workers")
+
+    def pair(value):
+        params = jax.device_put(np.full((2, 3), value, "f4"), jax.NamedSharding(mesh, jax.P()))
+        return params, jax.tree.map(lambda x: x + value, tx.init(params))
+
+    jaxgrad.save(root / f"pair {rank}", pair(7), shared=False)
+    params, state = jaxgrad.restore(root / ("none", "pair 1")[rank], pair(0))
+    copies = jaxgrad.replicate([large, large + rank])
+    return [np.unique(x.addressable_data(0)).item() for x in (params, state.inner[1].residual, *copies)]
+
+
 def held_up(trainer, batches):
     """Whether the first steps wait, if from the first on no message gets through until the fourth."""
     exchange, start, steps, stalled = service.exchange, meetings.Meetings.__enter__, [], []
@@ -122,6 +137,7 @@ def main(root):
     rank = jax.process_index()
     trainer, batches = jaxgrad.data_parallel(loss_fn, compressed_tx()), make_batches([4] * 12, seed=rank)
     seen = mismatches(rank, batches) | own_disks(root, rank, trainer, batches)
+    seen["pair"] = plain_pair(root, rank)
     seen["held up"] = held_up(trainer, batches)
     seen["own loop"] = outcome(lambda: own_loop(root, rank, trainer))
     (root / f"{rank}.json").write_text(json.dumps(seen))

@@ -41,6 +41,7 @@ def test_two_processes_that_differ_or_share_no_disk(tmp_path):
         assert seen["swapped"] == [4, everyone[1 - rank]["step 4"]]
         assert seen["cut short"] == seen["damaged"] == [2, seen["step 2"]]
         assert re.match("OSError: .*No space left", seen["full disk"])
+        assert seen["pair"] == [7, 7 * rank, 3, 3]
         assert not seen["held up"]
         assert seen["own loop"] == "SystemExit: 143"
     assert [first["replaced"], second["replaced"]] == [
