@@ -130,7 +130,9 @@ class Meetings:
                     self._changed.notify_all()
                 if not self._channel:
                     self._merge([self._offer()])
-                if self._begun == self._last:
+                if self._last is not None and self._begun >= self._last:
+                    if self._failure:
+                        raise self._failure
                     return None
                 if self._turns and (self._last is not None or not self._halted):
                     self._begun += 1
@@ -195,5 +197,8 @@ class Meetings:
         self._halted = self._halted or bool(halted)
         if broken := [(process, offer.broken) for process, offer in enumerate(offers) if offer.broken]:
             self._failure = RuntimeError("Process {} failed with {}".format(*broken[0]))
+            self._last = offers[
+                broken[0][0]
+            ].halted_at  # The others may fail there too, with their own traceback.
         elif len(halted) == len(offers):
             self._last = max(halted)

@@ -45,9 +45,12 @@ def iterate(batches: Iterable[Any], position: Any) -> tuple[Iterator[Any], bool,
         nonlocal source
         try:
             return tell(source)
-        except TypeError as error:
+        except Exception as error:
             source = None
-            warnings.warn(f"{error} A resumed run will read and drop the batches instead.", stacklevel=1)
+            warnings.warn(
+                f"The position of the batches cannot be saved, so a resumed run will read and drop them: {error}",
+                stacklevel=1,
+            )
             return None
 
     return iterator, moved, where
@@ -68,9 +71,7 @@ def _encode(value: Any) -> Any:
         return [kind, [value.dtype.str, value.shape, _encode(value.tobytes())]]
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         return ["tensor", _encode(np.asarray(value))]
-    raise TypeError(
-        f"The position of the batches cannot be saved, because it holds a {type(value).__name__}."
-    )
+    raise TypeError(f"A position must be plain data, but this one holds a {type(value).__name__}.")
 
 
 def _decode(value: Any) -> Any:

@@ -68,8 +68,8 @@ def check_workers(step: Any, *args: Any, **kwargs: Any) -> None:
     """Checks that every process is about to run the same step, with the same hyperparameters.
 
     `fit` does this before its first step. In a loop of your own, call it on all processes with the arguments of the
-    first step. It runs nothing, and returns when all have compiled the step. A difference within the loss leaves the workers' models equal, and
-    gets a warning.
+    first step. It runs nothing, and returns when all have compiled the step. A difference within the loss leaves the
+    workers' models equal, and gets a warning.
 
     Args:
         step: A function that `jax.jit` returned.

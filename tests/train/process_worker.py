@@ -55,6 +55,9 @@ def main(folder):
 
     seen["stop"] = int(fit(dense, even, listeners=[on_second_process(jaxgrad.Report.stop)]).step)
     seen["listener"] = outcome(lambda: fit(dense, even, listeners=[on_second_process(lambda _: 1 / 0)]))
+    seen["exit"] = outcome(
+        lambda: fit(dense, even, listeners=[EachStep(lambda x: x.step == 9 and sys.exit(0))])
+    )
     seen["data"] = outcome(lambda: fit(dense, (even[0] if rank != 1 else {}["gone"] for _ in even)))
     seen["shapes"] = outcome(lambda: fit(dense, [[np.ones((2, 1 + rank))] * 100]))
     seen["unshared"] = outcome(lambda: jaxgrad.save(folder / f"own {rank}", [1]))

@@ -29,6 +29,7 @@ def test_three_processes_with_unequal_data(tmp_path):
         assert seen["signal"] == "SystemExit: 143"
         assert 3 <= seen["saved step"] < 12 and 3 <= seen["stop"] < 12
         assert seen["resumed"] == seen["unbroken"]
+        assert seen["exit"] == "SystemExit: 0"
         prefix = "" if rank == 1 else "RuntimeError: Process 1 failed with "
         assert seen["listener"].startswith(f"{prefix}ZeroDivisionError")
         assert seen["data"].startswith(f"{prefix}KeyError")
