@@ -13,7 +13,7 @@ import jaxgrad as jg
 from jaxgrad._measure.named import Recipe
 from jaxgrad._measure.plan import bytes_per_step
 from jaxgrad._recipes.shared_soap import window_for
-from tests.workers import AXIS, Team, heavy_tailed, mesh_of, row, stacked
+from tests.workers import AXIS, Team, heavy_tailed, mesh_of, row, run_alone, stacked
 
 WIDTH, STEPS = 64, 1024
 feedback = jg.error_feedback
@@ -103,6 +103,20 @@ def test_shared_soap_in_windows_takes_a_quarter_alone_and_all_together():
     team = Team(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=126, weight_decay=0), 0 * signs, 2)
     path = [team.train(np.stack([signs, 3 * signs]))[1] for _ in range(5)]
     np.testing.assert_allclose(path, -0.1 * np.outer([0.25, 0.5, 0.75, 4, 4.25], signs), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_shared_soap_in_windows_runs_ahead_by_its_residual_and_loses_none_of_it():
+    grads = heavy_tailed(0, 12, 8, 16)
+    team = Team(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=126, weight_decay=0), 0 * grads[0, 0], 8)
+    steps = -0.1 * run_alone(jg.scale_by_rmsprop(0.99, 1e-16, bias_correction=True), grads)[0]
+    for number, g in enumerate(grads):
+        before, residual = team.params, team.state.exchange.residual
+        moved = team.train(g) - before
+        if number % 4 == 0:
+            np.testing.assert_allclose(moved, steps[number] / 4 + residual / 2, atol=1e-5)
+    waiting = 4 * team.state.exchange.residual.mean(axis=0)
+    np.testing.assert_allclose(team.params[0] + waiting, steps.sum(axis=0).mean(axis=0), atol=1e-5)
 
 
 @pytest.mark.parametrize("workers", [2, 4, 16, 64])

@@ -4,6 +4,7 @@
 order. One small rotation on every step does none of that, so what is known about each vector stays true of it.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +18,7 @@ def _times(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="high")
 
 
+@jax.jit
 def turn_towards(basis: Array, gram: Array) -> Array:
     """Turns the columns of `basis` towards the eigenvectors of `gram`. Leading axes are a batch.
 

@@ -31,7 +31,9 @@ def _never(x: Array) -> Array:
 
 
 def _through_a_loop(*arrays: Array) -> list[Array]:
-    if arrays[0].ndim and platforms.may_be_sharded(arrays[0]):  # Reading one of its entries would be a collective.
+    if arrays[0].ndim and platforms.may_be_sharded(
+        arrays[0]
+    ):  # Reading one of its entries would be a collective.
         start = [np.int32(0), np.int32(1)], list(arrays)
         return lax.while_loop(lambda xs: xs[0][0] > xs[0][1], lambda xs: jax.tree.map(lax.neg, xs), start)[1]
     return lax.while_loop(lambda xs: _never(xs[0]), lambda xs: [lax.neg(x) for x in xs], list(arrays))

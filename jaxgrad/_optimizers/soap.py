@@ -1,5 +1,6 @@
 """SOAP: RMSprop or Adam in the eigenbasis of each matrix's gradients."""
 
+import collections
 import functools
 from typing import Any, NamedTuple
 
@@ -47,7 +48,11 @@ class _Rates(NamedTuple):
 
 
 def _block(length: int, across: int, most: int) -> int:
-    """The longest block that divides a side. One longer than the other side would outweigh the matrix."""
+    """A block that divides a side. One longer than the other side would outweigh the matrix."""
+    # A large matrix may be sharded, mostly by a power of two. Blocks that straddled its shards would be updated.
+    count = 1 << (-(-length // most) - 1).bit_length()
+    if across >= most and length % count == 0:
+        return length // count
     most = min(most, max(across, _ALWAYS_AFFORDABLE), length)
     return next((size for size in range(most, 1, -1) if length % size == 0), 1)
 
@@ -80,7 +85,7 @@ def _in_blocks(view: Matrices | None, sides: Any, shape: tuple[int, ...]) -> tup
 def _step(
     view: Matrices | None, grad: Array, mu: Any, nu: Array, sides: Any, rates: _Rates, count: Array
 ) -> Any:
-    """One leaf's update, and its new `mu`, `nu` and `sides`."""
+    """One leaf's update, and its new `mu`, `nu` and Gram matrices."""
     blocks = _in_blocks(view, sides, grad.shape)
 
     def rotate(x: Array, *, back: bool = False) -> Array:
@@ -93,13 +98,13 @@ def _step(
     def unbiased(mean: Array, decay: Any) -> Array:
         return mean / -jnp.expm1(count * jnp.log1p(jnp.asarray(decay - 1, nu.dtype)))
 
-    def renewed(spec: str, side: Side | None) -> Side | None:
+    def updated(spec: str, side: Side | None) -> Side | None:
         if side is None:
             return None
         terms = grad.size * side.gram.shape[-1] / side.gram.size
         newest = jnp.einsum(spec, g.reshape(blocks), g.reshape(blocks)) / terms
         gram = rates.gram_decay * side.gram + (1 - rates.gram_decay) * newest
-        return Side(gram, turn_towards(side.basis, gram))
+        return Side(gram, side.basis)
 
     finite = jnp.isfinite(grad)
     g = jnp.where(finite, widen(grad), 0)
@@ -115,7 +120,7 @@ def _step(
         direction = rotate(unbiased(mu, rates.momentum))
     divisor = jnp.maximum(unbiased(nu, rates.decay) + rates.eps, jnp.finfo(nu.dtype).tiny)
     out = jnp.where(finite, rotate(direction * lax.rsqrt(divisor), back=True), jnp.nan)
-    return narrow(out, grad.dtype, saturate=True), mu, nu, tuple(map(renewed, _GRAM, sides))
+    return narrow(out, grad.dtype, saturate=True), mu, nu, tuple(map(updated, _GRAM, sides))
 
 
 def _step_anywhere(view: Matrices | None, grad: Any, *state: Any, rates: _Rates, count: Array) -> Any:
@@ -130,6 +135,19 @@ def _step_anywhere(view: Matrices | None, grad: Any, *state: Any, rates: _Rates,
             step, axes=jax.typeof(grad).sharding.mesh.explicit_axes, out_sharding=placed
         )
     return step(*kept, rates, count)
+
+
+def _turned(tree: Any) -> Any:
+    """Turns every basis. Sides of one shape go as one batch, which compiles once and launches few kernels."""
+    sides, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Side))
+    alike = collections.defaultdict(list)
+    for i, side in enumerate(sides):
+        alike[jax.typeof(side.gram)].append(i)
+    for batch in alike.values():
+        grams, bases = (jnp.stack(arrays) for arrays in zip(*(sides[i] for i in batch), strict=True))
+        for i, basis in zip(batch, jnp.unstack(turn_towards(bases, grams)), strict=True):
+            sides[i] = Side(sides[i].gram, basis)
+    return structure.unflatten(sides)
 
 
 def scale_by_soap(
@@ -155,8 +173,8 @@ def scale_by_soap(
         eps: Is added under the root, so the default matches Adam's 1e-8.
         gram_decay: The decay of the Gram matrices, in [0, 1).
         momentum: Adam's `b1`, or None for no momentum and no buffer.
-        block_size: The bases are block diagonal. A side's blocks are its largest divisor up to this size, and up to
-            the other side's length or 64, whichever is more.
+        block_size: The bases are block diagonal, with blocks of up to this size that divide their side. A thin
+            matrix has none longer than its other side or 64, whichever is more.
         matrices: How to read each leaf: a pattern, a tree of them that is a prefix of the parameters, or a function
             from the parameters to either. A pattern has a letter for each of the leaf's last axes, `r` for rows and
             `c` for columns, and any axes before those are a stack of matrices: `"rc"`, `"rrrc"` for a convolution,
@@ -199,6 +217,8 @@ def scale_by_soap(
         mu = jax.tree.map(lambda _: None, updates) if momentum is None else state.mu
         results = map_matrices(step, matrices, updates, mu, state.nu, state.sides)
         out, mu, nu, sides = (jax.tree.map(lambda _, r, i=i: r[i], updates, results) for i in range(4))
-        return out, cast_like(ScaleBySoapState(count, None if momentum is None else mu, nu, sides), state)
+        return out, cast_like(
+            ScaleBySoapState(count, None if momentum is None else mu, nu, _turned(sides)), state
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -14,6 +16,7 @@ from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_r
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
 from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
 from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, share_own_updates
+from jaxgrad._share import axes
 from jaxgrad._timing.local_steps import local_steps
 
 _ON_EVERY_STEP = 100
@@ -24,6 +27,25 @@ _OWN_PART = 0.25
 def window_for(fewer_bytes: float) -> int:
     """The steps between two exchanges."""
     return 1 if fewer_bytes == _ON_EVERY_STEP else math.ceil(fewer_bytes / FEWER_BYTES_A_STEP)
+
+
+def _ahead(
+    windows: optax.GradientTransformationExtraArgs, axis_name: Hashable
+) -> optax.GradientTransformationExtraArgs:
+    """On a window's first step, moves a worker's parameters by what its residual will add to the workers' mean.
+
+    Otherwise it would take those steps a second time. That part leaves the residual, and returns in the window's move.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        out, state = windows.update(updates, state, params, **extra)
+        share = min(1, 1 / (_OWN_PART * axes.worker_count(axis_name)))
+        part, residual = jnp.where((state.count == 1) & (state.weight > 0), share, 0), state.exchange.residual
+        out = jax.tree.map(lambda u, r: u if r is None else u + part * r, out, residual)
+        residual = jax.tree.map(lambda r: (1 - part) * r, residual)
+        return out, state._replace(exchange=state.exchange._replace(residual=residual))
+
+    return optax.GradientTransformationExtraArgs(windows.init, update)
 
 
 def shared_soap(
@@ -66,7 +88,7 @@ def shared_soap(
     every = window_for(_checks.static_number("fewer_bytes", fewer_bytes, _ON_EVERY_STEP))
     if every > 1:
         shrink = decay_weights(WEIGHT_DECAY if weight_decay is None else weight_decay, mask)
-        return local_steps(
+        windows = local_steps(
             in_wide_dtype(optax.chain(soap, shrink, scale_by_rate(learning_rate), optax.scale(_OWN_PART))),
             every,
             axis_name=axis_name,
@@ -74,6 +96,7 @@ def shared_soap(
             outer=optax.scale(-1 / _OWN_PART),
             method="all_to_all" if method == "auto" else method,
         )
+        return _ahead(windows, axis_name)
     return share_own_updates(
         "shared_soap",
         soap,
