@@ -19,6 +19,7 @@ KINDS = ("kill", "kill during a save", "freeze", "cut link", "full disk")
 
 _WORKER = "benchmarks.faults.worker"
 _PAUSE = "0.1"
+_MIDDLE = range(EVERY // 2, EVERY * 3 // 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +81,12 @@ def _running(folder: Path, machines: int, steps: int, timeouts: Timeouts, *optio
 def kills(
     folder: Path, timeouts: Timeouts, machines: int = 3, ranks: tuple[int, ...] = (1, 0)
 ) -> list[Recovery]:
-    """Kills the machine of each rank in turn, and once training has gone on without it, adds a new one."""
+    """Kills the machine of each rank between two saves, and adds a new one once training has gone on."""
     found = []
     with _running(folder, machines, 10**6, timeouts) as job:
         for rank in ranks:
-            _go_on(job, EVERY + EVERY // 2, machines)
+            _go_on(job, EVERY, machines)
+            job.wait("the middle of an interval", lambda: job.steps()[-1]["step"] % EVERY in _MIDDLE, 0.05)
             found.append(_recover(job, f"SIGKILL to rank {rank}", _with_rank(job, rank).kill, machines - 1))
             _go_on(job, 5, machines - 1)
             found.append(_recover(job, "A machine joins with an empty disk", job.add, machines))

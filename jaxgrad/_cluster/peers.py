@@ -19,10 +19,11 @@ TIMEOUT_VARIABLE = "JAXGRAD_PEER_TIMEOUT"
 
 _BEAT_SECONDS = 0.75
 _MISSED_BEATS = 3
+_FOR_EVER_MS = 10**12
 
 
 class Watch:
-    """Gives signs of life, and follows those of the other processes, on two threads."""
+    """Gives signs of life, and follows those of the other processes, on threads."""
 
     def __init__(self, own: int, hosts: list[str], timeout: float) -> None:
         self._own, self._hosts = own, hosts
@@ -32,7 +33,8 @@ class Watch:
         self._answered = time.monotonic()
         self._signs = {process: ("", self._answered) for process in range(len(hosts)) if process != own}
         self._ended = threading.Event()
-        self._threads = [threading.Thread(target=each, daemon=True) for each in (self._give, self._follow)]
+        jobs = [self._give, self._follow, *[self._hold_the_line] * (own != 0)]
+        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
 
     def start(self) -> None:
         """Watches until the program ends."""
@@ -64,11 +66,22 @@ class Watch:
             if self._own and time.monotonic() - self._answered > self._patience:
                 silent = {0}  # It runs the store.
             for process in silent - named:
-                service.say(
-                    f"process {process} on {self._hosts[process]} does not answer. "
-                    f"A job ends when one has been silent for {self._timeout:g} seconds."
-                )
+                self._name(process)
             named = silent
+
+    def _hold_the_line(self) -> None:
+        """JAX aborts moments after the coordinator's connection breaks, sooner than any beat is missed."""
+        try:
+            service.client().blocking_key_value_get(f"jaxgrad/hang up/{self._own}", _FOR_EVER_MS)
+        except jax.errors.JaxRuntimeError as error:
+            if "UNAVAILABLE" in str(error) and jax.distributed.is_initialized():
+                self._name(0)
+
+    def _name(self, process: int) -> None:
+        service.say(
+            f"process {process} on {self._hosts[process]} does not answer. "
+            f"A job ends when one is gone, or has been silent for {self._timeout:g} seconds."
+        )
 
     def _leave(self) -> None:
         if self._failed:
@@ -77,6 +90,6 @@ class Watch:
         self._threads[0].join(self._timeout)
         if jax.distributed.is_initialized():
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                service.client().key_value_set(
-                    f"{service.SIGNS}{self._own}", service.LEFT, allow_overwrite=True
-                )
+                for key in (f"{service.SIGNS}{self._own}", f"jaxgrad/hang up/{self._own}"):
+                    service.client().key_value_set(key, service.LEFT, allow_overwrite=True)
+                self._threads[-1].join(self._timeout)

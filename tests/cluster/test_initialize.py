@@ -241,7 +241,7 @@ def test_an_exception_ends_its_process_under_any_launcher(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("victim", "name"), [(0, "SIGSTOP"), (1, "SIGSTOP"), (1, "SIGTERM")])
+@pytest.mark.parametrize(("victim", "name"), [(0, "SIGSTOP"), (0, "SIGTERM"), (1, "SIGSTOP"), (1, "SIGTERM")])
 def test_a_lost_or_frozen_process_ends_the_others_by_name(tmp_path, victim, name):
     source = FAILS_WHILE_THE_OTHER_WAITS.format(f"import signal; signal.raise_signal(signal.{name})")
     words = [sys.executable, script(tmp_path, source.replace("== 1", f"== {victim}"))]
