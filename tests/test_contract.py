@@ -69,6 +69,9 @@ SHARED = {
     "adam_momentum": lambda: jg.share_adam_momentum(feedback(jg.quantize(1)), 1, axis_name=AXIS),
     "shared_soap_in_windows": lambda: flushing(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=1000)),
     "muloco": lambda: jg.muloco(0.1, axis_name=AXIS, every=2),
+    "share_late": lambda: share(feedback(jg.best_of(3)), delay=1),
+    "shared_rmsprop_late": lambda: flushing(jg.shared_rmsprop(0.1, axis_name=AXIS, delay=1)),
+    "streaming": lambda: flushing(jg.diloco(jg.rmsprop(0.1), 2, axis_name=AXIS, fragments=2, delay=1)),
     "diloco": lambda: jg.diloco(jg.rmsprop(0.1), 2, axis_name=AXIS),
     **{f"share_{name}": lambda make=make: share(feedback(make())) for name, make in COMPRESSORS.items()},
     **{
@@ -78,7 +81,7 @@ SHARED = {
 }
 EVERY = ALONE | SHARED
 KEEPS_NOTHING = {"share", "top_k_without_feedback"}
-MOVES_TO_ANCHOR = {"local_steps", "diloco", "muloco", "shared_soap_in_windows"}
+MOVES_TO_ANCHOR = {"local_steps", "diloco", "muloco", "shared_soap_in_windows", "streaming"}
 COMPRESSING = [name for name in EVERY if any(name.endswith(scheme) for scheme in COMPRESSORS)]
 
 

@@ -1,4 +1,4 @@
-"""A decoder of Llama's form, with float32 parameters, bfloat16 compute, and each layer recomputed for the gradient."""
+"""A decoder of Llama's form, with float32 parameters and each layer recomputed for the gradient."""
 
 import dataclasses
 from typing import Any
@@ -16,6 +16,7 @@ class Llama:
     """By default Llama 3 8B."""
 
     stacked: bool
+    dtype: str = "bfloat16"  # Of the activations. A dense step's gradients travel in it too.
     layers: int = 32
     width: int = 4096
     key_width: int = 1024
@@ -56,11 +57,11 @@ class Llama:
             return lax.with_sharding_constraint(x, P(batch_axes))
 
         def times(x: Array, w: Array) -> Array:
-            return by_example(x @ w.astype(jnp.bfloat16))
+            return by_example(x @ w.astype(self.dtype))
 
         def normed(x: Array, gain: Array) -> Array:
             x = x.astype(jnp.float32)
-            return (x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * gain).astype(jnp.bfloat16)
+            return (x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * gain).astype(self.dtype)
 
         @jax.checkpoint
         def layer(x: Array, w: Any) -> tuple[Array, None]:
@@ -71,7 +72,7 @@ class Llama:
             return x + times(jax.nn.silu(times(y, w["gate"])) * times(y, w["up"]), w["down"]), None
 
         x = by_example(
-            lax.with_sharding_constraint(params["embedding"].astype(jnp.bfloat16), P())[tokens[:, :-1]]
+            lax.with_sharding_constraint(params["embedding"].astype(self.dtype), P())[tokens[:, :-1]]
         )
         if self.stacked:
             x, _ = lax.scan(layer, x, params["layers"])

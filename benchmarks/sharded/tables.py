@@ -1,4 +1,4 @@
-"""Prints the rows for one compiler: `CPU` or `H100`."""
+"""Prints the rows for one compiler: `CPU` or `H100`. The times are CPU seconds, over all threads."""
 
 import dataclasses
 import functools
@@ -98,11 +98,9 @@ def _row(name: str, model: Llama, shape: tuple[int, int], length: int, target: s
 def main(target: str) -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     print(_row("235M, stacked", _SMALL, (2, 4), 128, target), flush=True)
-    for stacked in (True, False) if target == "H100" else ():
-        print(
-            _row(f"Llama-8B, {'stacked' if stacked else '291 leaves'}", Llama(stacked), (4, 8), 2048, target),
-            flush=True,
-        )
+    models = {"stacked": Llama(True), "stacked, float32": Llama(True, "float32"), "291 leaves": Llama(False)}
+    for name, model in models.items() if target == "H100" else ():
+        print(_row(f"Llama-8B, {name}", model, (4, 8), 2048, target), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,11 @@ def added(param: Array, update: Any) -> Array:
     return stored((param + update).astype(param.dtype))
 
 
+def in_place(tree: Any) -> Any:
+    """New values of a state, written where the old ones were."""
+    return jax.tree.map(stored, tree)
+
+
 def blend(old: Array, decay: Any, new: Array, weight: Any) -> Array:
     """`decay · old + weight · new` in the dtype of `old`, and in its place."""
     return stored((decay * stored(old) + weight * new).astype(old.dtype))

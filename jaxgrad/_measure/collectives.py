@@ -16,11 +16,11 @@ _OTHER_COMMUNICATION = re.compile(
     r'\b(replica_groups|source_target_pairs)=|has_communication\\?": ?true'
     r'|custom_call_target="(?!AsyncCollective)[^"]*(?i:nccl|nvshmem|mpi_|collective|all_?(reduce|gather|to_?all))'
 )
-_BRANCH = re.compile(r"/branch_\d+_fun")
-_WINDOW = re.compile(r"jaxgrad_every_(\d+)")
+_WINDOW = re.compile(r"jaxgrad_every_(\d+)\)*/while$")
 _USE_CPUS = "Compile the step for a mesh of the same shape on virtual CPU devices (jax_num_cpu_devices)."
 LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("purelib", "stdlib")))
 
+AT_FLUSH = "at a flush"
 IN_COND = "under a cond"
 IN_UNKNOWN_LOOP = "in a loop of unknown length"
 
@@ -98,7 +98,7 @@ def find_parts(program: hlo.Program, mesh: MeshShape | None) -> list[Part]:
             return _in_loop(instruction, *map(walk, instruction.callees("condition", "body")))
         if opcode == "conditional":
             branches = instruction.callees("branch_computations", "false_computation", "true_computation")
-            return _in_branches(instruction, [walk(branch) for branch in branches])
+            return _repeat([_Choice(tuple(tuple(walk(branch)) for branch in branches))], 1, IN_COND)
         if _communicates(instruction):
             return [_read(program, instruction, computation, mesh)]
         callees = instruction.callees("calls", "to_apply", "called_computations")
@@ -176,31 +176,17 @@ def _source(program: hlo.Program, instruction: hlo.Instruction) -> str:
 
 
 def _in_loop(loop: hlo.Instruction, condition: list[Part], body: list[Part]) -> list[Part]:
+    if window := _WINDOW.search(loop.op_name):  # It runs at most once: see `_kernels.conditional`.
+        every = int(window[1])
+        return (
+            body
+            if every == 1
+            else _repeat(body, every and 1 / every, f"in a window of {every}" if every else AT_FLUSH)
+        )
     trips = loop.find(r'known_trip_count\\?": ?\{\\?"n\\?": ?\\?"?(\d+)')
     if trips is None:
         return _repeat(condition + body, 1, IN_UNKNOWN_LOOP)
     return _repeat(condition, int(trips) + 1) + _repeat(body, int(trips))
-
-
-def _in_branches(cond: hlo.Instruction, branches: list[list[Part]]) -> list[Part]:
-    """A branch that ends one of jaxgrad's windows runs once in it, and the others at the remaining steps."""
-    windows = [max((_window(cond, each) for each in counted(branch)), default=1) for branch in branches]
-    if max(windows) == 1:
-        return _repeat([_Choice(tuple(map(tuple, branches)))], 1, IN_COND)
-    remaining = 1 - sum(1 / every for every in windows if every > 1)
-    return [
-        found
-        for branch, every in zip(branches, windows, strict=True)
-        for found in _repeat(branch, 1 / every if every > 1 else remaining, f"in a window of {max(windows)}")
-    ]
-
-
-def _window(cond: hlo.Instruction, collective: Collective) -> int:
-    """The length of the window that this cond ends, or 1. A window names its length inside the branch."""
-    depth = len(_BRANCH.split(cond.op_name))
-    scopes = _BRANCH.split(collective.op_name)[depth : depth + 1]
-    window = _WINDOW.search(scopes[0]) if scopes and cond.op_name else None
-    return int(window[1]) if window else 1
 
 
 def _repeat(parts: Sequence[Part], times: float, *conditions: str) -> list[Part]:

@@ -20,6 +20,8 @@ def diloco(
     outer_momentum: ArrayLike = 0.9,
     compressor: Compressor | None = None,
     method: str = "auto",
+    fragments: int = 1,
+    delay: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """DiLoCo: `local_steps` with Nesterov momentum on the workers' mean move.
 
@@ -31,6 +33,8 @@ def diloco(
         outer_momentum: The outer momentum, in [0, 1).
         compressor: Compresses the move.
         method: As for `share`.
+        fragments: As for `local_steps`.
+        delay: As for `local_steps`.
 
     Returns:
         A `local_steps` transformation. For the mean move `Δ`, it takes `b' = outer_momentum · b + Δ` and moves the
@@ -42,4 +46,13 @@ def diloco(
     outer = optax.chain(
         optax.trace(momentum, nesterov=True), scale_by_rate(outer_learning_rate, "outer_learning_rate")
     )
-    return local_steps(inner, every, axis_name=axis_name, compressor=compressor, outer=outer, method=method)
+    return local_steps(
+        inner,
+        every,
+        axis_name=axis_name,
+        compressor=compressor,
+        outer=outer,
+        method=method,
+        fragments=fragments,
+        delay=delay,
+    )

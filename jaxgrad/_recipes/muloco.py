@@ -32,6 +32,8 @@ def muloco(
     weight_decay: ArrayLike = 0.1,
     mask: Any = None,
     matrices: Any = "auto",
+    fragments: int = 1,
+    delay: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """`diloco` with Muon on each worker, and one bit for each entry's move: 1,000× fewer bytes.
 
@@ -48,6 +50,8 @@ def muloco(
         mask: Which of those decay, as in `optax.adamw`. By default all do.
         matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a `-` is an
             embedding.
+        fragments: As for `local_steps`.
+        delay: As for `local_steps`.
 
     Returns:
         `diloco` around `optax.contrib.muon(learning_rate, ns_steps=3, beta=0.9, weight_decay=weight_decay,
@@ -88,4 +92,6 @@ def muloco(
         outer_momentum=0.6,
         compressor=error_feedback(one_bit(matrices), decay=0.9),
         method="all_to_all",
+        fragments=fragments,
+        delay=delay,
     )

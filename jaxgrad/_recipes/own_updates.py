@@ -18,9 +18,10 @@ from jaxgrad._kernels.intake import drafted
 from jaxgrad._kernels.varying import varying_axes
 from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._share import axes
-from jaxgrad._share.inner import if_weighted
-from jaxgrad._share.share import Sharing
-from jaxgrad._share.weights import as_weight
+from jaxgrad._share import delay as delays
+from jaxgrad._share.inner import if_weighted, wrapper
+from jaxgrad._share.sharing import Sharing
+from jaxgrad._share.weights import as_weight, flush_of
 from jaxgrad._trees import for_each_leaf
 
 # All-gather costs each worker more with every worker added, and beyond this many it no longer saves 100×.
@@ -45,6 +46,7 @@ def share_own_updates(
     weight_decay: ArrayLike | None,
     mask: Any,
     method: str,
+    delay: int,
     elementwise: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """Shares each worker's `−learning_rate · optimizer(g)`, and then decays the weights.
@@ -58,6 +60,7 @@ def share_own_updates(
         weight_decay: None for the default, which is left out if there are no parameters.
         mask: Which leaves decay, or None for all.
         method: `"auto"` stands for `recipe_method`.
+        delay: As the recipes take it.
         elementwise: Whether `optimizer` is so cheap that an accelerator had better run it twice than store its result.
     """
     methods = ("all_gather", "all_to_all") if method == "auto" else (method,)
@@ -81,14 +84,17 @@ def share_own_updates(
     own_update = jax.jit(local.update)  # Traced once, for the update and for its draft.
 
     def init(params: Any) -> Any:
-        return local.init(params), sharing.init(params)
+        return local.init(params), delays.init(sharing, params, lead=True) if delay else sharing.init(params)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         axes.require_per_worker(updates, names, extra)
         weight, (before, shared) = as_weight(extra.get("weight")), state
         own, after = own_update(updates, before, weight=weight)
-        draft = own_update(*drafted((updates, before)), weight=None)[0] if elementwise else None
-        out, new_shared = sharing.run(own, shared, weight, draft)
+        if delay:
+            out, new_shared = delays.run(sharing, own, shared, weight, flush_of(extra))
+        else:
+            draft = own_update(*drafted((updates, before)), weight=None)[0] if elementwise else None
+            out, new_shared = sharing.run(own, shared, *sharing.gain(weight), draft)
         if params is None and weight_decay is None:
             warnings.warn(
                 f"{name} was given no parameters, so it leaves out its weight decay. Call "
@@ -99,10 +105,17 @@ def share_own_updates(
             # The exchange counts the steps that had any weight, just as the schedule does.
             rate = learning_rate(shared.count) if callable(learning_rate) else learning_rate
             rate = rate if weight is None else jnp.where(new_shared.count > shared.count, rate, 0)
-            out = _shrink(out, params, rate, shrinkage, mask, names)
+            common = params
+            if delay and params is not None:
+                common = jax.tree.map(
+                    lambda u, p, lead: p - lead if is_numeric(u) else p, out, params, shared.lead
+                )
+            out = _shrink(out, common, rate, shrinkage, mask, names)
+        if delay:
+            out, new_shared = delays.run_ahead(out, params, new_shared, 1 / axes.worker_count(axis_name))
         return out, (after, new_shared)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return (wrapper if delays.check_delay(delay) else optax.GradientTransformationExtraArgs)(init, update)
 
 
 def _shrink(

@@ -12,12 +12,15 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.schemes.best_of import best_of
+from jaxgrad._compress.state import CompressorState
 from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
 from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
 from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, share_own_updates
 from jaxgrad._share import axes
+from jaxgrad._share.delay import check_delay
 from jaxgrad._timing.local_steps import local_steps
+from jaxgrad._trees import nodes
 
 _ON_EVERY_STEP = 100
 # Within a window, a worker takes this part of its own steps. They are mostly noise, which only the mean takes out.
@@ -40,10 +43,11 @@ def _ahead(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         out, state = windows.update(updates, state, params, **extra)
         share = min(1, 1 / (_OWN_PART * axes.worker_count(axis_name)))
-        part, residual = jnp.where((state.count == 1) & (state.weight > 0), share, 0), state.exchange.residual
-        out = jax.tree.map(lambda u, r: u if r is None else u + part * r, out, residual)
-        residual = jax.tree.map(lambda r: (1 - part) * r, residual)
-        return out, state._replace(exchange=state.exchange._replace(residual=residual))
+        part = jnp.where((state.count == 1) & (state.weight > 0), share, 0)
+        (exchange,) = nodes(state, CompressorState)
+        out = jax.tree.map(lambda u, r: u if r is None else u + part * r, out, exchange.residual)
+        less = exchange._replace(residual=jax.tree.map(lambda r: (1 - part) * r, exchange.residual))
+        return out, jax.tree.map(lambda x: less if x is exchange else x, state, is_leaf=lambda x: x is exchange)
 
     return optax.GradientTransformationExtraArgs(windows.init, update)
 
@@ -58,6 +62,7 @@ def shared_soap(
     matrices: Any = "auto",
     block_size: int = BLOCK_SIZE,
     method: str = "auto",
+    delay: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """The recommended recipe: each worker runs SOAP, and they share the largest entries of its update.
 
@@ -78,6 +83,7 @@ def shared_soap(
         block_size: As for `scale_by_soap`.
         method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers, and
             with local steps.
+        delay: As for `shared_rmsprop` or, with local steps, as for `local_steps`.
 
     Returns:
         A transformation whose output is `share` of each worker's `−learning_rate · scale_by_soap(g)`, less
@@ -95,6 +101,7 @@ def shared_soap(
             compressor=error_feedback(one_bit(matrices)),
             outer=optax.scale(-1 / _OWN_PART),
             method="all_to_all" if method == "auto" else method,
+            delay=check_delay(delay),
         )
         return _ahead(windows, axis_name)
     return share_own_updates(
@@ -106,5 +113,6 @@ def shared_soap(
         weight_decay=weight_decay,
         mask=mask,
         method=method,
+        delay=delay,
         elementwise=False,
     )

@@ -16,6 +16,8 @@ from jaxgrad._kernels.magnitudes import pad_to_multiple
 from jaxgrad._kernels.varying import vary_like, varying_axes
 from jaxgrad._share import axes, permutes
 
+_BUNDLES, _SMALLEST_BUNDLE = 8, 2**20
+
 
 def exchange(plan: Plan, message: Message, axis_name: Hashable, *, second: bool = False) -> Message:
     """What each group gets: the sum of the workers' floats, or their packed payloads with a row for each sender."""
@@ -31,12 +33,25 @@ def exchange(plan: Plan, message: Message, axis_name: Hashable, *, second: bool 
             buffers.setdefault((collective, varying_axes(x) - set(axes.names(axis_name))), []).append(i)
     for (collective, _), places in buffers.items():
         parts = sharded.whole([arrays[i] for i in places])
-        received = (
-            _summed(parts, axis_name) if collective == "psum" else _carried(collective, parts, axis_name)
-        )
-        for i, x in zip(places, received, strict=True):
-            arrays[i] = x
+        bundles = _bundles(parts) if collective == "psum" else [range(len(parts))]
+        for bundle in bundles:
+            own = [parts[i] for i in bundle]
+            received = (
+                _summed(own, axis_name) if collective == "psum" else _carried(collective, own, axis_name)
+            )
+            for i, x in zip(bundle, received, strict=True):
+                arrays[places[i]] = x
     return structure.unflatten(arrays)
+
+
+def _bundles(arrays: list[Array]) -> list[range]:
+    """Joining floats copies them, so a large model goes in a few runs of arrays, where a large one is alone."""
+    most, starts, size = max(sum(x.size for x in arrays) // _BUNDLES, _SMALLEST_BUNDLE), [0], 0
+    for i, x in enumerate(arrays):
+        if size and size + x.size > most:
+            starts, size = [*starts, i], 0
+        size += x.size
+    return [range(a, b) for a, b in zip(starts, [*starts[1:], len(arrays)], strict=True)]
 
 
 def _collective(name: str, x: Array, axis_name: Hashable) -> Array:

@@ -46,22 +46,32 @@ class Call:
         extra: dict[str, Any],
     ) -> None:
         @jax.jit
-        def update(updates: Any) -> tuple[Any, Any]:
+        def update(updates: Any, state: Any) -> tuple[Any, Any]:
             out, new_state = optax.with_extra_args_support(inner).update(updates, state, params, **extra)
             return out, cast_like(new_state, state)
 
-        self.run, self._state, self._weight = update, state, extra.get("weight")
-        self.axis_names = axes.exchanged_over(update.trace(updates).jaxpr.jaxpr)
+        self._update, self._state, self._weight = update, state, extra.get("weight")
+        self._traced = update.trace(updates, state)
+        self.axis_names = axes.exchanged_over(self._traced.jaxpr.jaxpr)
+
+    def run(self, updates: Any, state: Any = None) -> tuple[Any, Any]:
+        """The update, by default from the state that it was traced with."""
+        return self._update(updates, self._state if state is None else state)
+
+    def zeros(self) -> Any:
+        """Like its output."""
+        return _zeros_like(self._traced)[0]
+
+    def is_active(self, weight: Any, over: tuple[Hashable, ...] = ()) -> Any:
+        """Whether there is any weight. Workers must agree, so it is summed over `axis_names` and `over`."""
+        names = tuple(dict.fromkeys(self.axis_names + over))
+        return (total_weight(weight, names) if names else weight) != 0
 
     def run_if_weighted(self, updates: Any, *, over: tuple[Hashable, ...] = (), force: Any = False) -> Any:
-        """Runs the update, but returns zeros and the old state if its weight is zero.
-
-        Workers that exchange values must agree, so the weight is summed over `axis_names` and `over`.
-        """
+        """Runs the update, but returns zeros and the old state unless it `is_active`."""
         if self._weight is None:
             return self.run(updates)
-        names = tuple(dict.fromkeys(self.axis_names + over))
-        active = ((total_weight(self._weight, names) if names else self._weight) != 0) | force
+        active = self.is_active(self._weight, over) | force
         out, state = self.run(or_zeros(self._weight != 0, updates))
         return or_zeros(active, out), select(active, state, self._state)
 
@@ -93,11 +103,8 @@ def if_weighted(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def branch(condition: Array, taken: Callable[[], Any], otherwise: Callable[[Any], Any]) -> Any:
-    """`lax.cond`, with both results cast to vary over the same axes. `otherwise` is given zeros like `taken()`."""
-    taken = jax.jit(taken)
-    traced = taken.trace()
-    types = jax.tree.unflatten(jax.tree.structure(traced.out_info), traced.jaxpr.out_avals)
+def _zeros_like(traced: Any) -> Any:
+    """Like the results of a traced function, in all that their types hold."""
 
     def zeros(aval: Any) -> Any:
         if aval.dtype == jax.dtypes.float0:
@@ -105,10 +112,15 @@ def branch(condition: Array, taken: Callable[[], Any], otherwise: Callable[[Any]
         explicit = aval.sharding if any(axis is not None for axis in aval.sharding.spec) else None
         return vary(jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit), aval.manual_axis_type.varying)
 
-    blank = jax.tree.map(zeros, types)
-    other = otherwise(blank)
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), map(zeros, traced.jaxpr.out_avals))
+
+
+def branch(condition: Array, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`lax.cond`, with both results cast to vary over the same axes."""
+    taken, otherwise = jax.jit(taken), jax.jit(otherwise)
+    blank, other = (_zeros_like(each.trace()) for each in (taken, otherwise))
     return lax.cond(
         condition,
         lambda: jax.tree.map(vary_like, taken(), other),
-        lambda: jax.tree.map(vary_like, otherwise(blank), blank),
+        lambda: jax.tree.map(vary_like, otherwise(), blank),
     )

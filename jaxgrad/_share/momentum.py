@@ -139,7 +139,7 @@ def share_adam_momentum(
             nu = optax.tree.update_moment_per_elem_norm(mean, state.nu, beta2, 2)
             return optax.tree.update_moment(mean, state.mu, beta1, 1), nu, state.exchange
 
-        def frozen(_: Any) -> tuple[Any, Any, Any]:
+        def frozen() -> tuple[Any, Any, Any]:
             own = optax.tree.update_moment(grads, state.mu, beta1, 1)
             mu, exchanged = compressed.update(own, state.exchange, weight=weight)
             return jax.tree.map(lambda m, v: m * (v != 0), mu, state.nu), state.nu, exchanged

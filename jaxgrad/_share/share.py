@@ -1,28 +1,26 @@
 """`share`: the mean of what the workers send."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
-from jax import Array, lax
 
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
-from jaxgrad._compress.plan import Plan, check_method, make_plan
-from jaxgrad._compress.receive import receive
-from jaxgrad._compress.rules import Rules
-from jaxgrad._compress.send import Turn, relay, send
-from jaxgrad._compress.state import CompressorState, init_state
-from jaxgrad._kernels.sharded import specs_of, with_auto_axes
 from jaxgrad._share import axes
-from jaxgrad._share.exchange import exchange
-from jaxgrad._share.weights import as_weight, total_weight
+from jaxgrad._share import delay as delays
+from jaxgrad._share.inner import wrapper
+from jaxgrad._share.sharing import Sharing
+from jaxgrad._share.weights import as_weight, flush_of
 
 
 def share(
-    compressor: Compressor | None = None, *, axis_name: Hashable, reduce: str = "mean", method: str = "auto"
+    compressor: Compressor | None = None,
+    *,
+    axis_name: Hashable,
+    reduce: str = "mean",
+    method: str = "auto",
+    delay: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the mean of what the workers sent, bit-identical on every worker.
 
@@ -43,6 +41,8 @@ def share(
         method: `"psum"` for payloads that add; `"all_gather"` for any, with traffic that grows with the workers;
             `"all_to_all"` for traffic that stays flat, at the price of a second compression. `"auto"` picks
             one of the first two for each leaf.
+        delay: 1 returns the mean of the last call's input, so that its exchange runs beside the next gradient. It
+            holds one more copy of the model, and `update(..., flush=True)` also delivers that call's own input.
 
     Returns:
         A transformation whose output on `n` workers is `Σ C(xᵢ) / n`, for a compressor `C`. With weights, each `xᵢ`
@@ -61,47 +61,11 @@ def share(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         axes.require_per_worker(updates, axes.names(axis_name), extra)
-        return sharing.run(updates, state, as_weight(extra.get("weight")))
+        weight = as_weight(extra.get("weight"))
+        if delay:
+            return delays.run(sharing, updates, state, weight, flush_of(extra))
+        return sharing.run(updates, state, *sharing.gain(weight))
 
+    if delays.check_delay(delay):
+        return wrapper(lambda params: delays.init(sharing, params, lead=False), update)
     return optax.GradientTransformationExtraArgs(sharing.init, update)
-
-
-class Sharing:
-    """`share`, for the rules and the method that `choose` gives for a number of workers.
-
-    All the rules that it can give must have the same state.
-    """
-
-    def __init__(
-        self, choose: Callable[[int], tuple[Rules, str]], axis_name: Hashable, *, mean: bool = True
-    ) -> None:
-        _checks.axis_name(axis_name)
-        check_method(*choose(1))
-        self._choose, self._axis_name, self._mean = choose, axis_name, mean
-        self.run = jax.jit(lambda *args: with_auto_axes(self._run, specs_of(args[:2]), *args))
-
-    def init(self, params: Any) -> Any:
-        """The state before the first update."""
-        return init_state(self._choose(1)[0], params, self._plan)
-
-    def _run(
-        self, updates: Any, state: CompressorState, weight: Array | None, draft: Any = None
-    ) -> tuple[Any, CompressorState]:
-        """One update, in its four steps."""
-        workers, gain, active = axes.worker_count(self._axis_name), None, True
-        if weight is not None:
-            total = total_weight(weight, self._axis_name)
-            active = total != 0
-            gain = workers * weight / jnp.where(active, total, 1)
-        turn = Turn(lax.axis_index(self._axis_name), gain, active, self._mean)
-
-        plan = self._plan(updates, workers, state.residual)
-        message, held = send(plan, updates, state, turn, draft)
-        messages = exchange(plan, message, self._axis_name)
-        message, held = relay(messages, held)
-        messages |= exchange(plan, message, self._axis_name, second=True)
-        return receive(plan, messages, held, updates, state, turn)
-
-    def _plan(self, tree: Any, workers: int | None, residual: Any = None) -> Plan:
-        rules, method = self._choose(workers or 1)
-        return make_plan(rules, tree, workers, method=method, residual=residual)

@@ -1,4 +1,4 @@
-"""A user's `weight=`."""
+"""A user's `weight=` and `flush=`."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -19,6 +19,14 @@ def as_weight(weight: Any) -> Array | None:
     if isinstance(weight, int | float):
         _checks.static_number("weight", float(weight), 0)
     return jnp.asarray(weight, jnp.promote_types(jnp.result_type(weight), jnp.float32))
+
+
+def flush_of(extra: dict[str, Any]) -> Any:
+    """A user's `flush=`, as a boolean scalar."""
+    flush = extra.get("flush")
+    if flush is not None and jnp.ndim(flush):
+        raise ValueError(f"flush must be one boolean, got the shape {jnp.shape(flush)}.")
+    return bool(flush) if flush is None or isinstance(flush, bool) else jnp.asarray(flush, bool)
 
 
 def total_weight(weight: Array, axis_name: Hashable) -> Array:

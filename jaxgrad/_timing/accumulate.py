@@ -8,11 +8,12 @@ import optax
 
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, wide_zeros
+from jaxgrad._kernels.conditional import when
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share import axes
-from jaxgrad._share.inner import Call, branch, or_zeros, wrapper
-from jaxgrad._share.weights import as_weight
-from jaxgrad._timing.window import AccumulateState, flush_of, flushes_inner, once_every
+from jaxgrad._share.inner import Call, or_zeros, wrapper
+from jaxgrad._share.weights import as_weight, flush_of
+from jaxgrad._timing.window import AccumulateState, flushes_inner
 
 
 def accumulate(inner: optax.GradientTransformation, every: int) -> optax.GradientTransformationExtraArgs:
@@ -60,23 +61,30 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
 
         total = None if every == 1 else jax.tree.map(added, kept, state.total)
 
-        def close() -> tuple[Any, AccumulateState]:
+        def mean(total: Any) -> Any:
+            if every == 1:
+                return kept
             divisor = jnp.where(weight == 0, 1, weight)
-            mean = kept
-            if every > 1:
-                mean = jax.tree.map(lambda g, t: t / divisor if is_numeric(g) else g, updates, total)
-                mean = cast_like(mean, updates)
-            handed_on = extra if given is None else {**extra, "weight": weight}
-            with once_every(every):
-                call = Call(inner, mean, state.inner, params, handed_on)
-                axes.require_per_worker(updates, call.axis_names, extra)
-                out, inner_state = call.run_if_weighted(mean, force=flushes_inner(extra, state.inner))
-            return out, optax.tree.zeros_like(state._replace(inner=None))._replace(inner=inner_state)
+            return cast_like(
+                jax.tree.map(lambda g, t: t / divisor if is_numeric(g) else g, updates, total), updates
+            )
 
-        if every == 1:
-            out, new_state = close()
-            return out, jax.tree.map(vary_like, new_state, state)
+        call = Call(
+            inner, mean(total), state.inner, params, extra if given is None else {**extra, "weight": weight}
+        )
+        axes.require_per_worker(updates, call.axis_names, extra)
+
+        def close(carry: Any) -> tuple[Any, AccumulateState]:
+            zeros, full = carry
+            active = True if given is None else call.is_active(weight) | flushes_inner(extra, full.inner)
+            out, inner_state = when(
+                active, lambda each: call.run(mean(full.total), each[1]), (zeros, full.inner)
+            )
+            return out, optax.tree.zeros_like(full._replace(inner=None))._replace(inner=inner_state)
+
         opened = AccumulateState(state.count + 1, weight.astype(jnp.float32), total, state.inner)
-        return branch((opened.count >= every) | flush_of(extra), close, lambda zeros: (zeros[0], opened))
+        ends = every == 1 or (opened.count >= every) | flush_of(extra)
+        out, new_state = when(ends, close, (call.zeros(), opened), every=every)
+        return out, jax.tree.map(vary_like, new_state, state)
 
     return wrapper(init, update)

@@ -10,23 +10,22 @@ import optax
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
 from jaxgrad._compress.rules import ALL_DENSE
-from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, widen
+from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype
+from jaxgrad._kernels.conditional import when
 from jaxgrad._share import axes
-from jaxgrad._share.inner import Call, branch, select, wrapper
-from jaxgrad._share.share import Sharing
-from jaxgrad._share.weights import as_weight, total_weight
-from jaxgrad._timing.window import LocalStepsState, flush_of, flushes_inner, once_every
+from jaxgrad._share.inner import Call, wrapper
+from jaxgrad._share.sharing import Sharing
+from jaxgrad._share.weights import as_weight, flush_of
+from jaxgrad._timing.anchor import Averaging, Common, is_floating
+from jaxgrad._timing.streaming import Streaming
+from jaxgrad._timing.window import LocalStepsState, flushes_inner
 
 
-def _is_floating(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-
-
-def _average(state: Any, weight: Any, axis_name: Hashable) -> Any:
+def _average(state: Any, gain: Any, axis_name: Hashable) -> Any:
     """The state with its floating leaves averaged over the workers."""
-    floating = jax.tree.map(lambda x: x if _is_floating(x) else None, state)
+    floating = jax.tree.map(lambda x: x if is_floating(x) else None, state)
     dense = Sharing(lambda _: (ALL_DENSE, "psum"), axis_name)
-    mean, _ = dense.run(floating, dense.init(floating), weight)
+    mean, _ = dense.run(floating, dense.init(floating), gain)
     return jax.tree.map(lambda old, new: old if new is None else new, state, mean)
 
 
@@ -39,6 +38,8 @@ def local_steps(
     outer: optax.GradientTransformation | None = None,
     average_state: bool = False,
     method: str = "auto",
+    fragments: int = 1,
+    delay: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on each worker's own parameters, and every `every` steps brings the workers together.
 
@@ -55,13 +56,17 @@ def local_steps(
         outer: An optimizer for the anchor, whose gradient is minus the mean move. None takes the mean itself.
         average_state: Also averages `inner`'s floating state, dense.
         method: As for `share`.
+        fragments: Exchanges one of so many parts of the model at a time, evenly spaced through the window, which
+            divides the peak bytes by as much. The largest leaves are cut, and `outer` sees each part apart.
+        delay: Merges a move so many steps after it was taken, fewer than `every`. The exchange then runs beside that
+            step's gradient, and each worker keeps the steps that it took meanwhile.
 
     Returns:
         A transformation whose output within a window is `inner`'s. At its end, with `Δ` the mean of the workers'
         compressed `params + update − anchor`, it takes `anchor' = anchor + outer(−Δ)` and returns `anchor' − params`.
         The workers then agree up to one rounding.
 
-    Reference: Stich 2018, arXiv:1805.09767.
+    Reference: Stich 2018, arXiv:1805.09767; for fragments, Douillard et al. 2025, arXiv:2501.18512.
     """
     _checks.transformation("inner", inner)
     every = _checks.static_integer("every", every, 1)
@@ -70,13 +75,19 @@ def local_steps(
     outer = optax.scale(-1.0) if outer is None else outer
     _checks.transformation("outer", outer)
 
-    def init(params: Any) -> Any:
-        # A copy, so that the parameters and the state can both be donated.
-        anchor = jax.tree.map(lambda p: jnp.array(p, wide_dtype(p)) if _is_floating(p) else None, params)
-        count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
-        return LocalStepsState(
-            count, weight, anchor, inner.init(params), outer.init(anchor), sharing.init(anchor)
+    averaging = Averaging(sharing, outer)
+    fragments = _checks.static_integer("fragments", fragments, 1, every)
+    delay = _checks.static_integer("delay", delay, 0, every - 1)
+    streaming = Streaming(averaging, every, fragments, delay) if fragments > 1 or delay else None
+    if streaming and average_state:
+        raise ValueError(
+            "average_state sends all of inner's state at once: leave it out, or fragments and delay."
         )
+
+    def init(params: Any) -> Any:
+        count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
+        anchor, *rest = (None, None, streaming.init(params)) if streaming else averaging.init(params)
+        return LocalStepsState(count, weight, anchor, inner.init(params), *rest)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
@@ -91,28 +102,35 @@ def local_steps(
             lambda u, p: jnp.asarray(u, wide_dtype(p)) if is_numeric(u) else u, local, params
         )
         weight = (state.weight + (1 if given is None else given)).astype(jnp.float32)
-        opened = state._replace(count=state.count + 1, weight=weight, inner=inner_state)
+        opened, flush = (
+            state._replace(count=state.count + 1, weight=weight, inner=inner_state),
+            flush_of(extra),
+        )
+        if streaming:  # Its windows are open until a flush.
+            opened = opened._replace(count=state.count % every + 1)
+            out, parts = streaming.update(local, state.exchange, params, opened.count, given, flush)
+            weight = jnp.max(jnp.stack([part.weight for part in parts]))
+            return out, opened._replace(
+                count=jnp.where(flush, 0, opened.count), weight=weight, exchange=parts
+            )
 
-        def moved(p: Any, u: Any, anchor: Any) -> Any:
-            # From the anchor as the parameters hold it: rounding to their dtype is no move of the worker's.
-            start = None if anchor is None else widen(narrow(anchor, jax.typeof(p).dtype, saturate=False))
-            return None if start is None else (widen(p) - start) + u
+        def close(carry: Any) -> Any:
+            gain, active = sharing.gain(None if given is None else weight)
 
-        def close() -> tuple[Any, LocalStepsState]:
-            shared_weight = None if given is None else weight
-            with once_every(every):
-                move = jax.tree.map(moved, params, local, state.anchor)
-                move, exchanged = sharing.run(move, state.exchange, shared_weight)
-                averaged = _average(inner_state, shared_weight, axis_name) if average_state else inner_state
-                active = True if given is None else total_weight(weight, axis_name) != 0
-            change, outer_state = outer.update(optax.tree.scale(-1, move), state.outer, state.anchor)
-            anchor = optax.apply_updates(state.anchor, change)
-            out = jax.tree.map(lambda p, u, a: u if a is None else a - widen(p), params, local, anchor)
-            zero = jnp.zeros(())
-            closed = cast_like(LocalStepsState(zero, zero, anchor, averaged, outer_state, exchanged), state)
-            unmoved = opened._replace(count=closed.count)
-            return (out, closed) if given is None else select(active, (out, closed), (local, unmoved))
+            def meet(carry: Any) -> Any:
+                averaged = cast_like(_average(carry[2], gain, axis_name), carry[2]) if average_state else None
+                return *averaging.meet(params, carry[0], carry[1], gain), averaged
 
-        return branch((opened.count >= every) | flush_of(extra), close, lambda _: (local, opened))
+            return when(active, meet, carry)
+
+        ends = (opened.count >= every) | flush
+        before = (
+            local,
+            Common(state.anchor, state.outer, state.exchange),
+            inner_state if average_state else None,
+        )
+        out, (anchor, *rest), averaged = when(ends, close, before, every=every)
+        count, weight = (jnp.where(ends, 0, x) for x in opened[:2])
+        return out, LocalStepsState(count, weight, anchor, averaged if average_state else inner_state, *rest)
 
     return wrapper(init, update)

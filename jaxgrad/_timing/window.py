@@ -1,14 +1,13 @@
 """Windows: the steps between two exchanges."""
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad._compress.state import CompressorState
+from jaxgrad._share.delay import DelayState
+from jaxgrad._share.weights import flush_of
 from jaxgrad._trees import nodes
 
 
@@ -22,14 +21,14 @@ class AccumulateState(NamedTuple):
 
 
 class LocalStepsState(NamedTuple):
-    """State of `local_steps`."""
+    """State of `local_steps`. With fragments or a delay, `exchange` holds each fragment's, its anchor included."""
 
     count: Array  # The calls in the open window.
     weight: Array  # Their total weight.
     anchor: Any  # The parameters at the last exchange, the same on every worker.
     inner: Any
     outer: Any
-    exchange: CompressorState
+    exchange: Any
 
 
 def has_window(state: Any) -> bool:
@@ -38,25 +37,13 @@ def has_window(state: Any) -> bool:
 
 
 def open_window(state: Any) -> Array | None:
-    """Whether any window in an optimizer's state holds calls, or None if the state has no window."""
+    """Whether a window in the state holds calls or a delay holds an update, or None if there are neither."""
     flags = [window.count > 0 for window in nodes(state, (AccumulateState, LocalStepsState))]
+    flags += [delay.waiting > 0 for delay in nodes(state, DelayState)]
     return functools.reduce(jnp.logical_or, flags) if flags else None
-
-
-def flush_of(extra: dict[str, Any]) -> Any:
-    """A user's `flush=`, as a boolean scalar."""
-    flush = extra.get("flush")
-    if flush is not None and jnp.ndim(flush):
-        raise ValueError(f"flush must be one boolean, got the shape {jnp.shape(flush)}.")
-    return False if flush is None else jnp.asarray(flush, bool)
 
 
 def flushes_inner(extra: dict[str, Any], inner_state: Any) -> Any:
     """Whether this call must reach a window inside, even if it has no weight."""
     is_open = open_window(inner_state)
     return False if is_open is None else is_open & flush_of(extra)
-
-
-def once_every(every: int) -> contextlib.AbstractContextManager[Any]:
-    """Marks the code that ends a window, so that `traffic` can average its collectives."""
-    return jax.named_scope(f"jaxgrad_every_{every}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxgrad._share.delay import DelayState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
 from jaxgrad._train.layout import TrainState
 from jaxgrad._trees import nodes
@@ -48,4 +49,4 @@ def _counters(state: Any) -> Iterator[Any]:
             yield from _counters(node.inner)  # Its other counts are of windows, and of places in one.
         else:
             yield node
-            yield from () if isinstance(node, AccumulateState) else _counters(list(node))
+            yield from () if isinstance(node, AccumulateState | DelayState) else _counters(list(node))

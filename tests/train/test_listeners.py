@@ -34,7 +34,9 @@ def test_the_log_goes_on_after_half_a_line_and_holds_health(tmp_path):
     broken, line = path.read_text().splitlines()
     assert broken == '{"step": 1, "lo'
     expected = jaxgrad.health(jaxgrad.unreplicate(state.opt_state))
-    assert json.loads(line)["health"] == pytest.approx({name: float(x) for name, x in expected.items()})
+    logged = json.loads(line)["health"]
+    assert logged.pop("gradient_norm") > 0
+    assert logged == pytest.approx({name: float(x) for name, x in expected.items()})
     assert expected["residual_norm"] > 0
 
 

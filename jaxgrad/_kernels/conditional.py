@@ -1,0 +1,62 @@
+"""A conditional that costs nothing when it does not run. The reference is `lax.cond`, which copies its operands."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgrad._kernels.varying import vary, varying_axes
+
+T = TypeVar("T")
+
+
+def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int = 1) -> T:
+    """`fn(tree)` if `condition` holds, and otherwise `tree`, in place.
+
+    Args:
+        condition: A boolean scalar.
+        fn: Keeps the structure, the shapes and the dtypes.
+        tree: Of arrays.
+        every: In how many steps it holds once, for `traffic`. 0 stands for code that only a flush runs.
+    """
+    if condition is True or condition is False:
+        return fn(tree) if condition else tree
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, x in enumerate(leaves) if jax.typeof(x).dtype != jax.dtypes.float0]
+
+    def whole(arrays: list[Any]) -> T:
+        own = dict(zip(places, arrays, strict=True))
+        return structure.unflatten(own.get(i, x) for i, x in enumerate(leaves))
+
+    def body(arrays: list[Any]) -> list[Any]:
+        results = structure.flatten_up_to(fn(whole(arrays)))
+        return [vary(results[i], varying_axes(x)) for i, x in zip(places, arrays, strict=True)]
+
+    start = [leaves[i] for i in places]
+    while True:  # What comes to vary over a mesh axis must do so from the start.
+        traced = jax.make_jaxpr(body)(start)
+        wanted = [aval.manual_axis_type.varying for aval in traced.out_avals]
+        if wanted == [varying_axes(x) for x in start]:
+            break
+        start = [vary(x, axes) for x, axes in zip(start, wanted, strict=True)]
+    jaxpr = traced.jaxpr
+
+    def run(constants: list[Any], arrays: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
+
+    def reference(condition: Any, constants: list[Any], arrays: list[Any]) -> list[Any]:
+        return lax.cond(condition, run, lambda _, arrays: arrays, constants, arrays)
+
+    @jax.custom_jvp  # A loop cannot be differentiated backwards.
+    def as_loop(condition: Any, constants: list[Any], arrays: list[Any]) -> list[Any]:
+        def once(carry: Any) -> Any:
+            return ~carry[0], run(constants, carry[1])
+
+        with jax.named_scope(f"jaxgrad_every_{every}"):
+            return lax.while_loop(lambda carry: carry[0], once, (condition, arrays))[1]
+
+    as_loop.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return whole(as_loop(jnp.asarray(condition, bool), list(traced.consts), start))

@@ -1,0 +1,101 @@
+"""`delay=1`: an update waits a step in the state, so that its exchange needs nothing of the next gradient."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgrad import _checks
+from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_zeros, widen
+from jaxgrad._kernels.conditional import when
+from jaxgrad._kernels.moments import in_place
+from jaxgrad._kernels.varying import vary_like
+from jaxgrad._share.sharing import Sharing
+
+
+class DelayState(NamedTuple):
+    """State of an exchange with `delay=1`."""
+
+    count: Array  # The calls that had any weight.
+    waiting: Array  # 1 if something is in flight, or the worker is ahead.
+    pending: Any  # The last update, times its weight's share.
+    lead: Any  # How far this worker's parameters are ahead of the common model. None in `share`.
+    exchange: Any
+
+
+def check_delay(delay: Any) -> int:
+    """A user's `delay`. A collective cannot outlast its step's program, so a longer one would hide no more."""
+    return _checks.static_integer("delay", delay, 0, 1)
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(lambda x: wide_zeros(x) if is_numeric(x) else None, tree)
+
+
+def init(sharing: Sharing, params: Any, *, lead: bool) -> DelayState:
+    """The state before the first update."""
+    count, waiting = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+    return DelayState(count, waiting, _zeros(params), _zeros(params) if lead else None, sharing.init(params))
+
+
+def run(
+    sharing: Sharing, updates: Any, state: DelayState, weight: Array | None, flush: Any
+) -> tuple[Any, DelayState]:
+    """The mean of the last call's updates and, with `flush`, of this one's too."""
+    gain, active = sharing.gain(weight)
+
+    def weighted(x: Any) -> Any:
+        if not is_numeric(x):
+            return None
+        return widen(x) if gain is None else jnp.where(gain == 0, 0, widen(x) * gain).astype(widen(x).dtype)
+
+    def shared(pending: Any, exchange: Any) -> tuple[Any, Any]:
+        def as_given(x: Any, waited: Any) -> Any:
+            return x if waited is None else narrow(waited, jax.typeof(x).dtype, saturate=True)
+
+        return sharing.run(jax.tree.map(as_given, updates, pending), exchange)
+
+    def deliver(carry: Any) -> Any:
+        out, pending, exchange = carry
+        more, exchange = shared(pending, exchange)
+        return jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, out, more), _zeros(pending), exchange
+
+    out, exchange = shared(state.pending, state.exchange)
+    pending = in_place(cast_like(jax.tree.map(weighted, updates), _zeros(updates)))
+    out, pending, exchange = when(flush, deliver, (out, pending, exchange), every=0)
+    count = jnp.where(active, optax.safe_increment(state.count), state.count)
+    new = DelayState(count, jnp.where(flush, 0, 1).astype(jnp.int32), pending, state.lead, exchange)
+    return out, jax.tree.map(vary_like, cast_like(new, state), state)
+
+
+def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[Any, DelayState]:
+    """Adds to `out` what takes this worker ahead of the common model, by `part` of all that has not yet come back.
+
+    The lead also keeps what rounding the parameters loses, so that the common model stays the same on all workers.
+    """
+    part = state.waiting * part
+
+    @jax.jit
+    def one(out: Array, param: Any, lead: Array, pending: Array, residual: Array, part: Array) -> Any:
+        wanted = part * (pending + residual)
+        update = narrow(
+            widen(out) + (jnp.where(jnp.isfinite(wanted), wanted, 0) - lead), out.dtype, saturate=True
+        )
+        moved = widen(update)
+        if param is not None:
+            moved = widen(narrow(widen(param) + moved, param.dtype, saturate=False)) - widen(param)
+        new = lead + (moved - widen(out))
+        return update, in_place(jnp.where(jnp.isfinite(new), new, lead).astype(lead.dtype))
+
+    leaves, structure = jax.tree.flatten(out)
+    trees = (params, state.lead, state.pending, state.exchange.residual)
+    rows = zip(
+        leaves,
+        *([None] * len(leaves) if x is None else structure.flatten_up_to(x) for x in trees),
+        strict=True,
+    )
+    pairs = [one(*row, part) if is_numeric(row[0]) else (row[0], None) for row in rows]
+    updates, lead = (structure.unflatten(pair[i] for pair in pairs) for i in range(2))
+    return updates, state._replace(lead=lead)

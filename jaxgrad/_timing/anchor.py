@@ -1,0 +1,66 @@
+"""The end of a window of local steps: the workers' mean move takes their common anchor on."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgrad._dtypes import cast_like, narrow, wide_dtype, widen
+from jaxgrad._share.sharing import Sharing
+
+
+class Common(NamedTuple):
+    """What an exchange changes, for the model or for one fragment."""
+
+    anchor: Any
+    outer: Any
+    exchange: Any
+
+
+def is_floating(x: Any) -> bool:
+    """Whether a leaf is one that the workers average."""
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def start(params: Any, anchor: Any) -> Any:
+    """The anchor as the parameters hold it. Rounding to their dtype is no move of the worker's."""
+    return jax.tree.map(
+        lambda p, a: None if a is None else widen(narrow(a, jax.typeof(p).dtype, saturate=False)),
+        params,
+        anchor,
+    )
+
+
+def moved(params: Any, updates: Any, anchor: Any) -> Any:
+    """How far a worker is from the anchor after these updates."""
+    return jax.tree.map(
+        lambda p, u, a: None if a is None else (widen(p) - a) + u, params, updates, start(params, anchor)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Averaging:
+    """An exchange, and the optimizer of the anchor."""
+
+    sharing: Sharing
+    outer: optax.GradientTransformation
+
+    def init(self, params: Any) -> Common:
+        """The anchor is a copy, so that the parameters and the state can both be donated."""
+        anchor = jax.tree.map(lambda p: jnp.array(p, wide_dtype(p)) if is_floating(p) else None, params)
+        return Common(anchor, self.outer.init(anchor), self.sharing.init(anchor))
+
+    def merge(self, move: Any, common: Common, gain: Array | None) -> Common:
+        """Given this worker's move."""
+        mean, exchange = self.sharing.run(move, common.exchange, gain)
+        change, outer = self.outer.update(optax.tree.scale(-1, mean), common.outer, common.anchor)
+        return cast_like(Common(optax.apply_updates(common.anchor, change), outer, exchange), common)
+
+    def meet(self, params: Any, updates: Any, common: Common, gain: Array | None) -> tuple[Any, Common]:
+        """Merges at once, and gives the updates that take this worker to the new anchor."""
+        common = self.merge(moved(params, updates, common.anchor), common, gain)
+        out = jax.tree.map(lambda p, u, a: u if a is None else a - widen(p), params, updates, common.anchor)
+        return cast_like(out, updates), common
