@@ -19,9 +19,9 @@ def why_unavailable() -> str | None:
     return netns.why_unavailable() or ("it needs two cores" if len(os.sched_getaffinity(0)) < 2 else None)
 
 
-def run_pair(bits_per_second: float | None, module: str, *args: object) -> Any:
+def run_pair(bits_per_second: float | None, module: str, *args: object, round_trip_ms: int = 0) -> Any:
     """Runs a module on two linked machines, and returns the JSON that the first prints last."""
-    with netns.two_machines(bits_per_second=bits_per_second) as machines:
+    with netns.two_machines(bits_per_second=bits_per_second, round_trip_ms=round_trip_ms) as machines:
         job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500"}
         words = [sys.executable, "-m", module, *map(str, args)]
         processes = [

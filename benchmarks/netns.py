@@ -17,8 +17,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 INTERFACE = "veth0"
 _ADDRESSES = ("10.77.0.1", "10.77.0.2")
@@ -60,11 +62,14 @@ class Machine:
 
 
 @contextlib.contextmanager
-def two_machines(*, bits_per_second: float | None = None) -> Iterator[tuple[Machine, Machine]]:
+def two_machines(
+    *, bits_per_second: float | None = None, round_trip_ms: int = 0
+) -> Iterator[tuple[Machine, Machine]]:
     """Makes two linked machines, and on exit removes them and whatever still runs on them.
 
     Args:
         bits_per_second: The link's rate in each direction, held by `tc tbf`. `None` sets no limit.
+        round_trip_ms: Each direction is delayed by half of this, which needs what `why_no_delay` names.
     """
     name = f"jaxgrad-{uuid.uuid4().hex[:12]}"
     first, second = (Machine(f"{name}-{index}", address) for index, address in enumerate(_ADDRESSES))
@@ -72,8 +77,12 @@ def two_machines(*, bits_per_second: float | None = None) -> Iterator[tuple[Mach
         for machine in (first, second):
             _run(f"ip netns add {machine.namespace}")
             cleanup.callback(remove, machine)
-        peer = f"peer {INTERFACE} netns {second.namespace}"
-        _run(f"ip -n {first.namespace} link add {INTERFACE} type veth {peer}")
+        if round_trip_ms:
+            _join_with_delay((first, second), round_trip_ms, cleanup)
+        else:
+            _run(
+                f"ip -n {first.namespace} link add {INTERFACE} type veth peer {INTERFACE} netns {second.namespace}"
+            )
         for machine in (first, second):
             bring_up(machine, bits_per_second)
         yield first, second
@@ -94,6 +103,36 @@ def why_unavailable() -> str | None:
     except (RuntimeError, subprocess.CalledProcessError) as error:
         return f"network namespaces do not work here: {error}"
     return None
+
+
+def why_no_delay() -> str | None:
+    """Returns why a link cannot be delayed here, or `None` if it can."""
+    if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        return "a delayed link needs Debian's vde-switch and vde-wirefilter"
+    return why_unavailable()
+
+
+def _join_with_delay(machines: Sequence[Machine], round_trip_ms: int, cleanup: contextlib.ExitStack) -> None:
+    """Through two bridges in a third namespace, with `wirefilter` between them. Not every kernel has netem."""
+    middle = Machine(f"{machines[0].namespace}-wire", "")
+    _run(f"ip netns add {middle.namespace}")
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    cleanup.callback(remove, middle)
+    ip = f"ip -n {middle.namespace}"
+    for i, machine in enumerate(machines):
+        _run(f"{ip} link add end{i} type veth peer {INTERFACE} netns {machine.namespace}")
+        _run(f"{ip} tuntap add tap{i} mode tap")
+        _run(f"{ip} link add bridge{i} up type bridge")
+        for port in (f"end{i}", f"tap{i}"):
+            _run(f"{ip} link set {port} master bridge{i} up")
+    inside = ["ip", "netns", "exec", middle.namespace]
+    quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    hub = ["vde_switch", "--daemon", "--hub", "--tap", "tap0", "--sock", f"{folder}/hub"]
+    subprocess.run([*inside, *hub], stdin=subprocess.DEVNULL, check=True, **quiet)
+    wire = ["wirefilter", "-v", f"{folder}/hub:tap://tap1", "-d", str(round_trip_ms / 2)]
+    cleanup.callback(
+        cleanup.enter_context(subprocess.Popen([*inside, *wire], stdin=subprocess.PIPE, **quiet)).kill
+    )
 
 
 def bring_up(machine: Machine, bits_per_second: float | None = None) -> None:

@@ -40,7 +40,7 @@ class _Figures:
 def compiled(
     model: Llama, mesh: Any, length: int, tx: optax.GradientTransformation | None
 ) -> tuple[Any, float]:
-    """The step with one sequence for each device, and the seconds to trace and compile it. No `tx` is dense AdamW."""
+    """The step with one sequence for each device, and the CPU's seconds to trace and compile it. No `tx` is dense AdamW."""
     params = model.shapes(mesh, _FSDP)
     if tx is None:
         tx, grad_fn = (
@@ -65,10 +65,10 @@ def compiled(
         (mesh.size, length + 1), jnp.int32, sharding=jax.NamedSharding(mesh, P(mesh.axis_names))
     )
     jax.clear_caches()
-    start = time.perf_counter()
+    start = time.process_time()
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batch).compile()
-    return program, time.perf_counter() - start
+    return program, time.process_time() - start
 
 
 def _measured(program: Any, seconds: float) -> _Figures:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from jaxgrad._kernels.varying import varying_axes
 METHODS = ("auto", "psum", "all_gather", "all_to_all")
 _LARGEST_INDEXED = 2**31 - 2**16  # Indices are int32, with room for padding.
 _LARGE = 65536  # Above so many entries, a leaf is worth a collective or a kernel of its own.
+_LAYERS = 4
 
 
 class Unit(NamedTuple):
@@ -66,8 +68,11 @@ class Group:
 
     @property
     def unchecked(self) -> bool:
-        """Whether to save a pass, and let the payloads alone tell if the updates were finite."""
-        is_large = self.leaf.size > _LARGE and not self.leaf.is_pool
+        """Whether to save a pass, and let the payloads alone tell if the updates were finite.
+
+        That keeps every gradient until the exchange, and a model that has to be sharded has no room for that.
+        """
+        is_large = self.leaf.size > _LARGE and not (self.leaf.is_pool or self.leaf.is_sharded)
         return is_large and self.codec.shows_nonfinite and self.collectives != ("psum", "psum")
 
 
@@ -135,12 +140,25 @@ def make_plan(
     for (rule, kind, _), positions in members.items():
         unit = Unit(tuple(positions), tuple(jax.typeof(arrays[i]).shape for i in positions))
         alike.setdefault((rule, kind, _as_seen(unit, arrays[positions[0]])), []).append(unit)
-    groups = []
+    groups, paths = [], [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
     for (rule, _, leaf), units in alike.items():
         group = _group(rule, leaf, units, jax.typeof(arrays[units[0].positions[0]]).dtype, workers, method)
-        # Leaves of one shape may be sharded differently, and would move if they were stacked.
-        groups += [dataclasses.replace(group, units=(unit,)) for unit in units] if group.in_place else [group]
+        kinds = _sharded_alike(units, paths) if group.in_place else [units]
+        groups += [dataclasses.replace(group, units=tuple(each)) for each in kinds]
     return Plan(tuple(groups), workers or 1)
+
+
+def _sharded_alike(units: Sequence[Unit], paths: Sequence[str]) -> list[list[Unit]]:
+    """Leaves of one shape may be sharded differently, and stacking their payloads would then move them.
+
+    Their shardings are not known yet. But one name in each of a model's many layers is as good as one sharding.
+    """
+    kinds: dict[str, list[Unit]] = {}
+    for unit in units:
+        kinds.setdefault(re.sub(r"\d+(?=.*[A-Za-z])", "", paths[unit.positions[0]], count=1), []).append(unit)
+    return [
+        each for kind in kinds.values() for each in ([kind] if len(kind) >= _LAYERS else [[x] for x in kind])
+    ]
 
 
 def _as_seen(unit: Unit, first: Any) -> Leaf:

@@ -206,6 +206,8 @@ class _Program:
         new = jax.tree.structure(state).unflatten(
             self._placed(x, None if i is None else old) for x, old, i in pairs
         )
+        if params is not None:
+            updates = jax.tree.map(self._placed, updates, params)
         return add_axis(updates) if self.per_worker else updates, add_axis(new)
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:

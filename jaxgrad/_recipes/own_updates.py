@@ -15,6 +15,7 @@ from jaxgrad._compress.compressor import Compressor, rules_of
 from jaxgrad._compress.rules import Rules
 from jaxgrad._dtypes import is_numeric, narrow, widen
 from jaxgrad._kernels.intake import drafted
+from jaxgrad._kernels.platforms import may_be_sharded
 from jaxgrad._kernels.varying import varying_axes
 from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._share import axes
@@ -93,7 +94,10 @@ def share_own_updates(
         if delay:
             out, new_shared = delays.run(sharing, own, shared, weight, flush_of(extra))
         else:
-            draft = own_update(*drafted((updates, before)), weight=None)[0] if elementwise else None
+            is_whole = not any(map(may_be_sharded, jax.tree.leaves(updates)))
+            draft = (
+                own_update(*drafted((updates, before)), weight=None)[0] if elementwise and is_whole else None
+            )
             out, new_shared = sharing.run(own, shared, *sharing.gain(weight), draft)
         if params is None and weight_decay is None:
             warnings.warn(

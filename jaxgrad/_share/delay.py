@@ -46,14 +46,14 @@ def run(
     """The mean of the last call's updates and, with `flush`, of this one's too."""
     gain, active = sharing.gain(weight)
 
-    def weighted(x: Any) -> Any:
+    def weighted(x: Any, waited: Any) -> Any:
         if not is_numeric(x):
-            return None
+            return waited
         return widen(x) if gain is None else jnp.where(gain == 0, 0, widen(x) * gain).astype(widen(x).dtype)
 
     def shared(pending: Any, exchange: Any) -> tuple[Any, Any]:
         def as_given(x: Any, waited: Any) -> Any:
-            return x if waited is None else narrow(waited, jax.typeof(x).dtype, saturate=True)
+            return narrow(waited, jax.typeof(x).dtype, saturate=True) if is_numeric(x) else x
 
         return sharing.run(jax.tree.map(as_given, updates, pending), exchange)
 
@@ -63,7 +63,7 @@ def run(
         return jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, out, more), _zeros(pending), exchange
 
     out, exchange = shared(state.pending, state.exchange)
-    pending = in_place(cast_like(jax.tree.map(weighted, updates), _zeros(updates)))
+    pending = in_place(jax.tree.map(weighted, updates, state.pending))
     out, pending, exchange = when(flush, deliver, (out, pending, exchange), every=0)
     count = jnp.where(active, optax.safe_increment(state.count), state.count)
     new = DelayState(count, jnp.where(flush, 0, 1).astype(jnp.int32), pending, state.lead, exchange)
@@ -96,6 +96,6 @@ def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[An
         *([None] * len(leaves) if x is None else structure.flatten_up_to(x) for x in trees),
         strict=True,
     )
-    pairs = [one(*row, part) if is_numeric(row[0]) else (row[0], None) for row in rows]
+    pairs = [one(*row, part) if is_numeric(row[0]) else (row[0], row[2]) for row in rows]
     updates, lead = (structure.unflatten(pair[i] for pair in pairs) for i in range(2))
     return updates, state._replace(lead=lead)

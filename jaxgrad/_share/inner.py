@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxgrad._checks import is_traced
 from jaxgrad._dtypes import cast_like, is_numeric
+from jaxgrad._kernels.conditional import when
 from jaxgrad._kernels.varying import vary, vary_like
 from jaxgrad._share import axes
 from jaxgrad._share.weights import as_weight, total_weight
@@ -67,11 +68,16 @@ class Call:
         names = tuple(dict.fromkeys(self.axis_names + over))
         return (total_weight(weight, names) if names else weight) != 0
 
-    def run_if_weighted(self, updates: Any, *, over: tuple[Hashable, ...] = (), force: Any = False) -> Any:
-        """Runs the update, but returns zeros and the old state unless it `is_active`."""
+    def run_if(self, active: Any, updates: Any, state: Any = None) -> tuple[Any, Any]:
+        """Runs the update, or else costs next to nothing and returns zeros and the old state."""
+        state = self._state if state is None else state
+        return when(active, lambda carry: self.run(updates, carry[1]), (self.zeros(), state))
+
+    def run_if_weighted(self, updates: Any, *, over: tuple[Hashable, ...] = ()) -> Any:
+        """As `run_if` it `is_active`, by a selection that fuses with an elementwise update."""
         if self._weight is None:
             return self.run(updates)
-        active = self.is_active(self._weight, over) | force
+        active = self.is_active(self._weight, over)
         out, state = self.run(or_zeros(self._weight != 0, updates))
         return or_zeros(active, out), select(active, state, self._state)
 

@@ -13,12 +13,12 @@ from jaxgrad._compress.rules import ALL_DENSE
 from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype
 from jaxgrad._kernels.conditional import when
 from jaxgrad._share import axes
-from jaxgrad._share.inner import Call, wrapper
+from jaxgrad._share.inner import Call, or_zeros, wrapper
 from jaxgrad._share.sharing import Sharing
 from jaxgrad._share.weights import as_weight, flush_of
 from jaxgrad._timing.anchor import Averaging, Common, is_floating
 from jaxgrad._timing.streaming import Streaming
-from jaxgrad._timing.window import LocalStepsState, flushes_inner
+from jaxgrad._timing.window import LocalStepsState, flushes_inner, open_window
 
 
 def _average(state: Any, gain: Any, axis_name: Hashable) -> Any:
@@ -97,7 +97,14 @@ def local_steps(
         call = Call(
             inner, updates, state.inner, params, extra if given is None else {**extra, "weight": given}
         )
-        local, inner_state = call.run_if_weighted(updates, force=flushes_inner(extra, state.inner))
+        if given is None or (isinstance(extra["weight"], int | float) and extra["weight"] > 0):
+            local, inner_state = call.run(updates)
+        else:
+            active = call.is_active(given) | flushes_inner(extra, state.inner)
+            must_run = (
+                call.axis_names or open_window(state.inner) is not None
+            )  # Even with no weight of its own.
+            local, inner_state = call.run_if(active, or_zeros(given != 0, updates) if must_run else updates)
         local = jax.tree.map(
             lambda u, p: jnp.asarray(u, wide_dtype(p)) if is_numeric(u) else u, local, params
         )

@@ -12,17 +12,17 @@ from jaxgrad._timing.window import open_window
 
 
 def applying(
-    tx: optax.GradientTransformation, *, only_flush: bool = False
+    tx: optax.GradientTransformation, *, only_flush: bool = False, **constants: Any
 ) -> optax.GradientTransformationExtraArgs:
     """`tx`, with its updates added to the parameters. Its state is paired with the last gradient's norm.
 
-    With `only_flush` it ends an open window, or does nothing.
+    With `only_flush` it ends an open window, or does nothing. `constants` are keywords that are not traced.
     """
     inner = optax.with_extra_args_support(tx)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         params, grads, norm = read(params, grads)
-        updates, new = inner.update(grads, state[0], params, **extra)
+        updates, new = inner.update(grads, state[0], params, **constants, **extra)
         return jax.tree.map(added, params, updates), (new, norm)
 
     def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any) -> tuple[Any, Any]:

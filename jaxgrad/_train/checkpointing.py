@@ -22,7 +22,7 @@ from jaxgrad._train.programs import check_equal
 from jaxgrad._train.report import Listener, Report
 from jaxgrad._train.signals import HeldSignals, deliver
 from jaxgrad._train.source import Source, find
-from jaxgrad._train.writer import Writer, Written
+from jaxgrad._train.writer import OWN_NOTES, Writer, Written
 
 T = TypeVar("T")
 
@@ -168,9 +168,12 @@ class Checkpoint(Listener):
     def _adopt(self, source: Source) -> None:
         notes, workers = source.manifest.get("notes", {}), source.manifest["workers"]
         # A position holds for one way of dividing the data among processes.
-        positions = notes.get("position", [])
-        own = positions[jax.process_index()] if len(positions) == jax.process_count() else None
-        self._resumed = {**notes, "position": own, "path": source.path}
+        lists = {name: notes.get(name, []) for name in OWN_NOTES}
+        own = {
+            name: x[jax.process_index()] if len(x) == jax.process_count() else None
+            for name, x in lists.items()
+        }
+        self._resumed = {**notes, **own, "path": source.path}
         if jax.process_index() == 0:
             partly = (
                 ""

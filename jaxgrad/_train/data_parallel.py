@@ -48,11 +48,12 @@ def data_parallel(
 
     `init(params, *, model_state=None, key=None)` returns a `TrainState`.
 
-    `step(state, batch, *, flush=False)` returns the next state and `Metrics(loss, aux)`. It is jitted, and
+    `step(state, batch, *, flush=False, average=True)` returns the next state and `Metrics(loss, aux)`. It is jitted, and
     donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
     scalars go whole to every device.
     `flush=True` ends an `accumulate` or `local_steps` window with this batch. `step(state, None, flush=True)`
-    only ends the window, if one is open, and returns None for the metrics.
+    only ends the window, if one is open, and returns None for the metrics. With `average=False` the loss
+    and the scalars of `aux` are each worker's own, along a worker axis, and only `tx` sends anything.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss over `batch`. It also gets the keywords
@@ -91,7 +92,9 @@ def data_parallel(
             f"shard_params needs a mesh with a second axis, beside {axis_name!r}, to shard over."
         )
     program = _Program(Objective(loss_fn, has_aux, weight_fn, workers.auto, shard_params), tx, workers)
-    return DataParallel(program.init, jax.jit(program.step, donate_argnames="state"))
+    return DataParallel(
+        program.init, jax.jit(program.step, donate_argnames="state", static_argnames="average")
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,52 +122,65 @@ class _Program:
             put(jnp.zeros((), jnp.int32), NamedSharding(workers.mesh, P())), params, opt_state.inner, *rest
         )
 
-    def step(self, state: TrainState, batch: Any, *, flush: Any = False) -> tuple[TrainState, Metrics | None]:
+    def step(
+        self, state: TrainState, batch: Any, *, flush: Any = False, average: bool = True
+    ) -> tuple[TrainState, Metrics | None]:
         """Trains on one batch, or with `batch=None` and `flush=True` only ends the open window."""
         self._check(state, batch, flush)
         workers, extra = self.workers, {} if flush is False else {"flush": flush}
         specs = jax.tree.map(
             lambda x: workers.typed(workers.names, *jax.typeof(x).sharding.spec[1:]), state[1:]
         )
+        by_worker = workers.typed(workers.names)
         results = (
             TrainState(P(), *specs),
-            P(),
+            P() if average else by_worker,
             workers.typed(workers.mesh.axis_names),
-            workers.typed(workers.names),
+            by_worker,
         )
-        run = jax.jit(self._flush if batch is None else self._train)
-        state, means, arrays, norms = sharded.with_auto_axes(
+        run = jax.jit(self._flush if batch is None else functools.partial(self._train, average))
+        state, scalars, arrays, rest = sharded.with_auto_axes(
             run, results, state, batch, extra, mesh=workers.mesh.abstract_mesh
         )
-        merged = jax.tree.map(lambda a, b: b if a is None else a, means, arrays, is_leaf=lambda x: x is None)
-        return state, None if batch is None else Metrics.tree_unflatten(None, (*merged, norms))
+        merged = jax.tree.map(
+            lambda a, b: b if a is None else a, scalars, arrays, is_leaf=lambda x: x is None
+        )
+        return state, None if batch is None else Metrics.tree_unflatten(None, (*merged, *rest))
 
-    def _train(self, state: TrainState, batch: Any, extra: dict[str, Any]) -> Any:
+    def _train(self, average: bool, state: TrainState, batch: Any, extra: dict[str, Any]) -> Any:
         objective, workers = self.objective, self.workers.auto
         share, sizes = objective.shares(batch, state.key, state.step)
-        loss_fn = functools.partial(objective, sizes)
+        options = {"has_aux": True, "per_worker_params": True, "average": average}
         grad_fn = value_and_grad(
-            loss_fn, workers.mesh, axis_name=workers.names, has_aux=True, per_worker_params=True
+            functools.partial(objective, sizes), workers.mesh, axis_name=workers.names, **options
         )
         (loss, *model_state, aux), grads = grad_fn(
             state.params, share, weight=share.weight, model_state=state.model_state
         )
         # JAX's gradient of a complex parameter is the conjugate of the direction that optax descends.
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
-        weight = share.weight
-        if weight is None and has_window(state.opt_state):  # Batches of different sizes can meet in a window.
-            weight = float(sizes[0] * workers.mesh.size // workers.count)
-        state, norms = self._apply(applying(self.tx), state, grads, weight=weight, **extra)
+        examples, constants = float(sizes[0] * workers.mesh.size // workers.count), {}
+        if share.weight is None and has_window(
+            state.opt_state
+        ):  # Batches of different sizes can meet in a window.
+            constants = {"weight": examples}
+        state, norms = self._apply(applying(self.tx, **constants), state, grads, weight=share.weight, **extra)
         state = state._replace(
             step=optax.safe_increment(state.step), model_state=next(iter(model_state), None)
         )
-        means = jax.tree.map(lambda x: None if x.ndim else x, (loss, aux))
-        return (
-            state,
-            means,
-            jax.tree.map(lambda x: objective.in_mesh_order(x) if x.ndim else None, (loss, aux)),
-            norms,
+
+        def is_scalar(x: jax.Array) -> bool:
+            return x.ndim == (not average) and not is_key(x)
+
+        scalars = jax.tree.map(lambda x: x if is_scalar(x) else None, (loss, aux))
+        arrays = jax.tree.map(lambda x: None if is_scalar(x) else objective.in_mesh_order(x), (loss, aux))
+        weight = (
+            jnp.full_like(norms, examples)
+            if share.weight is None
+            else share.weight.reshape(len(norms), -1).sum(1)
         )
+        weight = jax.lax.with_sharding_constraint(weight, NamedSharding(workers.mesh, P(workers.names)))
+        return state, scalars, arrays, (norms, None if average else weight)
 
     def _flush(self, state: TrainState, _: None, extra: dict[str, Any]) -> Any:
         zeros = jax.tree.map(jnp.zeros_like, state.params)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jaxgrad._train import position, programs, recipe_note, turns
 from jaxgrad._train.checkpointing import Checkpoint
 from jaxgrad._train.layout import Metrics, TrainState
 from jaxgrad._train.listeners import EarlyStopping, Evaluation
+from jaxgrad._train.losses import Losses, Mean
 from jaxgrad._train.meetings import Meetings, Turn
 from jaxgrad._train.pace import Pace
 from jaxgrad._train.processes import gather
@@ -34,12 +36,14 @@ def fit(
     listeners: Sequence[Listener] = (),
     prefetch: int = 4,
     progress: bool = True,
+    balance: bool = False,
 ) -> TrainState:
     """Trains on `batches` until they end, `steps` is reached or a listener stops it, then flushes.
 
     Batches may have any number of examples, and every example counts exactly once. With many processes, each
     passes its own batches, and the run ends when all have none left. Before the first step they compare their
-    programs, as `check_workers` does. They agree on the steps ahead of time, so no step waits for that.
+    programs, as `check_workers` does. They agree on the steps ahead of time, and put the mean loss together
+    afterwards, so only `tx` ever waits for the link.
 
     With a `Checkpoint` listener, the same script run again goes on from the newest checkpoint, and past the
     batches that it has trained on. Ctrl-C and SIGTERM take effect after the listeners' `on_end`, and so do SIGHUP,
@@ -62,6 +66,8 @@ def fit(
         prefetch: How many batches to read ahead. Many processes read further, up to 64, if that is what covers their
             link's round trips. A run that stops early has taken that many more from an iterator.
         progress: Whether the first process shows progress on stderr: a bar, or in a log a line every 30 seconds.
+        balance: Whether a slow process sits out as many steps of a window as it must to keep up. It keeps their
+            batches for later, and counts by those it trained on. The result then depends on the machines' speeds.
 
     Returns:
         The final state. `unreplicate(state.params)` is the model.
@@ -78,15 +84,28 @@ def fit(
         if steps is not None and run.count > max(steps, given):
             raise ValueError(f"The checkpoint is at step {run.count}, past steps={steps}. Use a new folder.")
         if callable(batches) and not isinstance(batches, Iterable):
-            source, skip, place = batches(run.count), 0, None
+            source, skip, place = batches(run.count - run.sat_out), 0, None
         else:
-            source, skip, place = batches, max(run.count - given, 0), run.resumed.get("position")
+            source, skip, place = (
+                batches,
+                max(run.count - run.sat_out - given, 0),
+                run.resumed.get("position"),
+            )
         iterator, moved, where = position.iterate(source, place)
-        meetings = Meetings(1 if run.is_alone else jax.process_count(), prefetch, run.wants_stop, run.pace)
+        limit = None if steps is None else max(steps - run.count, 0)
+        speed = run.losses.seconds if balance else lambda: None
+        meetings = Meetings(
+            run.processes,
+            prefetch,
+            run.wants_stop,
+            run.pace,
+            speed,
+            limit if balance and run.has_one_limit else None,
+        )
         reader = Reader(
             iterator,
             skip=0 if moved else skip,
-            limit=None if steps is None else max(steps - run.count, 0),
+            limit=limit,
             position=where if run.checkpoints else lambda: None,
             meetings=meetings,
         )
@@ -96,7 +115,7 @@ def fit(
             display = progress_display(run.count, total)
 
         with signals:
-            with reader, display as show, meetings:
+            with reader, display as show, run.losses, meetings:
                 run.train(reader, meetings, show)
             signal, error = run.end(reader, meetings.ran_out)
     if signal := signal or signals.received:
@@ -131,9 +150,15 @@ class _Run:
         self._stoppers = [x for x in self._listeners if isinstance(x, EarlyStopping)]
         self._mesh: Mesh = state.step.sharding.mesh
         self.is_alone = not self._mesh.is_multi_process
+        self.processes = 1 if self.is_alone else jax.process_count()
+        self.losses = Losses(self.processes)
+        self.has_one_limit = True
+        self.sat_out = 0  # The steps for which this process kept its batch back.
         self._step, self._signals = step, signals
+        # A function of the user's around the step may not hand the keyword on.
+        self._keywords = {"average": False} if "average" in inspect.signature(step).parameters else {}
         self._began, self._waited = time.perf_counter(), 0.0
-        self._result: Metrics | None = None
+        self._result: Metrics | Mean | None = None
         self._last: int | None = None
         self._position: Any = None
         self._recipe: dict[str, Any] | None = None
@@ -157,12 +182,14 @@ class _Run:
             programs.check_equal(
                 {"the evaluations' every": str(every), "checkpoints": str(len(self.checkpoints))}
             )
-        self._last = steps if self.is_alone or len(set(gather(steps))) == 1 else None
+        self.has_one_limit = self.is_alone or len(set(gather(steps))) == 1
+        self._last = steps if self.has_one_limit else None
         for listener in self._listeners:
             if (later := listener.on_start(self.state)) is not None:
                 self.state = _replace(self.state, later)
                 self.resumed = listener._resumed if isinstance(listener, Checkpoint) else {}
         self.count, self._position = int(self.state.step), self.resumed.get("position")
+        self.sat_out = self.resumed.get("sat_out") or 0
         for stopper, memory in zip(self._stoppers, self.resumed.get("early_stopping", []), strict=False):
             self._stop |= stopper._recall(memory)
 
@@ -178,10 +205,11 @@ class _Run:
             if self._result is None:
                 self._check_program(turn, batch)
             self.state, result = self._on_batch(self._step, batch)
-            self._result = result
+            self._result = self.losses.add(result) if self._keywords else result
             self.count += 1
+            self.sat_out += own_index in turn.sitting_out
             self.pace.add(result.loss)
-            show(self.count, result.loss)
+            show(self.count, self._result if self._keywords else result.loss)
             report = self._report()
             report._clock, report._is_last = turn.clock, self.count == self._last
             self._notify(report)
@@ -221,7 +249,7 @@ class _Run:
 
     def _on_batch(self, step: Callable[..., Any], batch: Any) -> Any:
         """The one call of a training step, or of its `trace`."""
-        return step(self.state, batch)
+        return step(self.state, batch, **self._keywords)
 
     def _wait_for_turn(self, meetings: Meetings) -> Turn | None:
         began = time.perf_counter()
@@ -261,6 +289,7 @@ class _Run:
     def _notes(self) -> dict[str, Any]:
         return {
             "position": self._position,
+            "sat_out": self.sat_out,
             "recipe": self._recipe or self.resumed.get("recipe"),
             "early_stopping": [stopper._memory() for stopper in self._stoppers],
         }

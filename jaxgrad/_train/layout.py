@@ -37,15 +37,17 @@ class Metrics(_Reported):
         aux: The loss's auxiliary output, or None. Scalars are averaged like the loss. Larger arrays do not
             travel: they get a leading axis with one entry a device.
         gradient_norm: The norm of each worker's own gradient, along a worker axis.
+        weight: With `average=False`, each worker's weight.
     """
 
     gradient_norm: Any = None
+    weight: Any = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return (*self, self.gradient_norm), None
+        return (*self, self.gradient_norm, self.weight), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Metrics":
         metrics = cls(*children[:2])
-        metrics.gradient_norm = children[2]
+        metrics.gradient_norm, metrics.weight = children[2:]
         return metrics

@@ -13,7 +13,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxgrad._cluster.service import say
+from jaxgrad._train.balance import Balance
 from jaxgrad._train.pace import Pace
 from jaxgrad._train.processes import Channel
 
@@ -43,11 +46,13 @@ class Turn(NamedTuple):
         batches: What each process that has a batch announced, by its index.
         without_example: The processes that never had a batch.
         clock: The seconds from the start until it was agreed, the same on every process.
+        sitting_out: The processes that keep their batch for a later step, being too slow.
     """
 
     batches: dict[int, Any]
     without_example: list[int]
     clock: float
+    sitting_out: tuple[int, ...] = ()
 
 
 class _Offer(NamedTuple):
@@ -57,6 +62,7 @@ class _Offer(NamedTuple):
     clock: float
     ahead: int
     broken: str | None
+    speed: Any
 
 
 class Meetings:
@@ -67,14 +73,25 @@ class Meetings:
         ahead: How many steps each announces before it begins them.
         wants_stop: Whether this process wants to stop. Any thread may call it.
         pace: That of the steps.
+        speed: For `Balance`, what a step takes here with a batch and without, or None.
+        limit: The most steps, since a process that sits some out has batches for more.
 
     Attributes:
         ahead: It grows until it covers the link's round trips.
     """
 
-    def __init__(self, processes: int, ahead: int, wants_stop: Callable[[], bool], pace: Pace) -> None:
+    def __init__(
+        self,
+        processes: int,
+        ahead: int,
+        wants_stop: Callable[[], bool],
+        pace: Pace,
+        speed: Callable[[], Any] = lambda: None,
+        limit: int | None = None,
+    ) -> None:
         self.ahead = ahead
-        self._wants_stop, self._pace = wants_stop, pace
+        self._wants_stop, self._pace, self._speed = wants_stop, pace, speed
+        self._balance, self._limit = Balance(processes), limit
         self._channel = Channel() if processes > 1 else None
         self._thread = threading.Thread(target=self._meet, name="jaxgrad-meetings", daemon=True)
         self._changed = threading.Condition()
@@ -84,7 +101,7 @@ class Meetings:
         self._end: End | None = None
         self._announced = [collections.deque() for _ in range(processes)]
         self._turns: collections.deque[Turn] = collections.deque()
-        self._own_count = self._begun = 0
+        self._begun = 0
         self._no_more_turns = self._halted = self._has_left = False
         self._last: int | None = None
         self._broken: str | None = None
@@ -112,7 +129,6 @@ class Meetings:
         """Tells the others of this process's next batch, in a form that is fit for JSON."""
         with self._changed:
             self._unsent.append(batch)
-            self._own_count += 1
             self._changed.notify_all()
 
     def announce_end(self, end: End) -> None:
@@ -166,7 +182,7 @@ class Meetings:
                 os._exit(1)
 
     def _is_urgent(self) -> bool:
-        can_go_on = self._end is not None or self._own_count > self._begun + len(self._turns)
+        can_go_on = self._end is not None or bool(self._unsent or self._announced[jax.process_index()])
         runs_low = 2 * len(self._turns) <= self.ahead and not self._no_more_turns
         return self._halted or (runs_low and can_go_on)
 
@@ -176,7 +192,9 @@ class Meetings:
         # Half of the steps ahead must last for two meetings: the one under way, and the next.
         needed = min(math.ceil(4 * min(self._durations, default=0) / self._pace.seconds()), _MOST_AHEAD)
         halted_at = self._begun if self._halted else None
-        return _Offer(batches, self._end, halted_at, time.monotonic() - self._began, needed, self._broken)
+        return _Offer(
+            batches, self._end, halted_at, time.monotonic() - self._began, needed, self._broken, self._speed()
+        )
 
     def _merge(self, offers: list[_Offer]) -> None:
         ends = [offer.end and End(*offer.end) for offer in offers]
@@ -188,10 +206,15 @@ class Meetings:
             self._no_more_turns = any(end and end.failed for end in idle) or (
                 len(idle) == len(ends) and all(idle)
             )
+            self._no_more_turns |= self._begun + len(self._turns) == self._limit
             if self._no_more_turns or not all(idle):
                 break
-            batches = {process: each.popleft() for process, each in enumerate(self._announced) if each}
-            self._turns.append(Turn(batches, without_example, offers[0].clock))
+            ready = [process for process, each in enumerate(self._announced) if each]
+            working = self._balance.working(ready, [offer.speed for offer in offers])
+            batches = {process: self._announced[process].popleft() for process in working}
+            self._turns.append(
+                Turn(batches, without_example, offers[0].clock, tuple(set(ready) - set(working)))
+            )
         self.ahead = max(self.ahead, *(offer.ahead for offer in offers))
         halted = [offer.halted_at for offer in offers if offer.halted_at is not None]
         self._halted = self._halted or bool(halted)

@@ -12,10 +12,11 @@ import numpy as np
 from jaxgrad._measure.health import health
 from jaxgrad._mesh.workers import drop_axis
 from jaxgrad._train.layout import Metrics, TrainState
+from jaxgrad._train.losses import Mean
 
 
 class Report:
-    """One step of a run. Reading `loss`, `aux` or `health` waits for the device; the rest does not.
+    """One step of a run. Reading `health` waits for the device, and `loss` or `aux` for all the workers.
 
     Attributes:
         step: The number of batches trained on, those of earlier runs included.
@@ -27,7 +28,7 @@ class Report:
     """
 
     def __init__(
-        self, step: int, state: TrainState, result: Metrics | None, data_wait: float, elapsed: float
+        self, step: int, state: TrainState, result: Metrics | Mean | None, data_wait: float, elapsed: float
     ) -> None:
         self.step = step
         self.state = state
@@ -45,18 +46,22 @@ class Report:
     @property
     def loss(self) -> float:
         """The loss of this step's batch over all workers, or NaN if the run ends without having taken one."""
-        return math.nan if self._result is None else float(self._result.loss)
+        return math.nan if self._result is None else float(self._metrics()[0])
 
     @property
     def aux(self) -> Any:
         """The loss's auxiliary output as `step` returns it, or None."""
-        return None if self._result is None else self._result.aux
+        return None if self._result is None else self._metrics()[1]
+
+    def _metrics(self) -> Any:
+        return self._result.metrics() if isinstance(self._result, Mean) else self._result
 
     @functools.cached_property
     def health(self) -> dict[str, float]:
         """`jaxgrad.health` of this process's first worker. It reads whole residuals, so read it seldom."""
         figures = {name: float(value) for name, value in local_health(self.state).items()}
-        if (norms := getattr(self._result, "gradient_norm", None)) is not None:
+        own = self._result.own if isinstance(self._result, Mean) else self._result
+        if (norms := getattr(own, "gradient_norm", None)) is not None:
             figures["gradient_norm"] = float(np.asarray(norms.addressable_data(0))[0])
         return figures
 

@@ -25,6 +25,7 @@ from jaxgrad._train.snapshot import Snapshot
 LOCK = ".jaxgrad.lock"
 LOCK_SECONDS = 10  # The children of a killed job may hold its lock a little longer.
 
+OWN_NOTES = ("position", "sat_out")
 _JOB = uuid.uuid4().hex
 _latest: list[Future[Any]] = []  # One save at a time, whichever writers they come from.
 
@@ -68,7 +69,7 @@ class Writer:
         Args:
             snapshot: This process's share.
             step: For its name.
-            notes: The first process's are stored, but each process's `position`.
+            notes: The first process's are stored, but each process's `OWN_NOTES`.
             keep: How many checkpoints to keep. The last finite one is kept besides.
             replace: Whether to delete earlier checkpoints of this step.
         """
@@ -143,7 +144,10 @@ class Writer:
                 _part(p): part["checksum"] for p, part in enumerate(parts) if part["checksum"] is not None
             },
             "follows": catalog.lineage([survey["listing"] for survey in surveys], _part),
-            "notes": {**parts[0]["notes"], "position": [part["notes"].get("position") for part in parts]},
+            "notes": {
+                **parts[0]["notes"],
+                **{name: [part["notes"].get(name) for part in parts] for name in OWN_NOTES},
+            },
         }
         channel.together(self._as_keeper(lambda: folders.commit(checkpoint, contents)))
         return Written(checkpoint, finite)
@@ -176,7 +180,7 @@ def _write_part(checkpoint: Path, snapshot: Snapshot, notes: dict[str, Any]) -> 
     own = jax.process_index()
     result = {"finite": snapshot.is_finite(), "checksum": None, "notes": notes}
     if own:
-        result["notes"] = {"position": notes.get("position")}
+        result["notes"] = {name: notes.get(name) for name in OWN_NOTES}
     if snapshot.pieces:
         part, values = checkpoint / _part(own), {str(i): piece[2] for i, piece in enumerate(snapshot.pieces)}
         try:

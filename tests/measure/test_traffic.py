@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgrad
+from jaxgrad._kernels.conditional import when
 
 AXIS = "workers"
 X = jax.ShapeDtypeStruct((4, 1000), jnp.float32)
@@ -37,7 +38,7 @@ def mix(x):
 
 
 def window(every, due, inner, x):
-    return lax.cond(due, jax.named_scope(f"jaxgrad_every_{every}")(inner), lambda x: x, x)
+    return when(due, inner, x, every=every)
 
 
 @pytest.mark.parametrize(

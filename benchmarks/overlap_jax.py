@@ -1,0 +1,99 @@
+"""One of two processes that train the MLP through `fit`. Prints the figures of each named run as JSON."""
+
+import functools
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+import jaxgrad
+from benchmarks import mlp
+
+_ON_AXIS: Any = {"axis_name": "workers"}
+_ADAMW = optax.adamw(mlp.RATE)
+_WARM_UP = 8
+WINDOW = 16
+RECIPES = {
+    "adamw": _ADAMW,
+    "shared_rmsprop": jaxgrad.shared_rmsprop(mlp.RATE, **_ON_AXIS),
+    "delay": jaxgrad.shared_rmsprop(mlp.RATE, delay=1, **_ON_AXIS),
+    "between": jaxgrad.local_steps(_ADAMW, 10**6, **_ON_AXIS, compressor=jaxgrad.best_of(64)),
+    "muloco": jaxgrad.muloco(mlp.RATE, every=WINDOW, fragments=2, delay=1, **_ON_AXIS),
+    "diloco": jaxgrad.diloco(
+        _ADAMW, 4 * WINDOW, compressor=jaxgrad.error_feedback(jaxgrad.best_of(64)), **_ON_AXIS
+    ),
+}
+
+
+class _Clock(jaxgrad.Listener):
+    """The time and this process's examples between two steps, at which it waits for the device."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self._steps, self.readings = (first, last), []
+
+    def on_step(self, report: jaxgrad.Report) -> None:
+        if report.step in self._steps:
+            jax.block_until_ready(report.state)
+            self.readings.append(
+                (time.perf_counter(), float(report.state.model_state.addressable_data(0)[0]))
+            )
+
+
+def _batches() -> Iterator[np.ndarray]:
+    return itertools.cycle(
+        np.random.default_rng(jax.process_index()).standard_normal((8, mlp.BATCH, mlp.WIDTH), "f4")
+    )
+
+
+def _loss(params: Any, batch: jax.Array, *, model_state: jax.Array) -> Any:
+    return mlp.loss(params, batch, jnp.tanh), model_state + len(batch)
+
+
+@functools.cache
+def trainer(recipe: str, alone: bool) -> Any:
+    """`init` and `step` on both machines, or on this one."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices() if alone else jax.devices()), ("workers",))
+    return jaxgrad.data_parallel(_loss, RECIPES[recipe], mesh)
+
+
+def _run(recipe: str, alone: bool, steps: int, first: int, balance: bool) -> list[float]:
+    """The ms of a step, and this process's examples a second."""
+    (init, step), clock = trainer(recipe, alone), _Clock(first, first + steps)
+    state = init(mlp.weights(), model_state=0.0)
+    jaxgrad.fit(
+        step, state, _batches(), steps=first + steps, listeners=[clock], progress=False, balance=balance
+    )
+    seconds, examples = np.diff(clock.readings, axis=0)[0]
+    return [1e3 * seconds / steps, examples / seconds]
+
+
+def main(runs: list[str]) -> None:
+    """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop shares the second core) and `:balance`."""
+    jaxgrad.initialize()
+    found = []
+    for recipe, steps, *flags in (run.split(":") for run in runs):
+        hog = (
+            subprocess.Popen([sys.executable, "-c", "while 1: pass"])
+            if "slow" in flags and jax.process_index()
+            else None
+        )
+        first = 4 * WINDOW if "balance" in flags else _WARM_UP
+        found.append(_run(recipe, "alone" in flags, int(steps), first, "balance" in flags))
+        if hog:
+            hog.kill()
+            hog.wait()
+        multihost_utils.sync_global_devices(f"run {len(found)}")
+    print(json.dumps(multihost_utils.process_allgather(np.float32(found)).swapaxes(0, 1).tolist()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
