@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.accelerators import environment
 
-_SECTIONS = ("link", "selection", "feedback", "rmsprop", "scaling", "accelerators")
+_SECTIONS = ("link", "selection", "feedback", "rmsprop", "scaling", "overlap", "sharded", "accelerators")
 
 
 def _processor() -> str:
@@ -35,27 +35,42 @@ def _accelerators() -> str | None:
     return f"{table('H100')}\n{table('v5e') if environment.install_libtpu() else refused}"
 
 
+def _sharded() -> str | None:
+    if reason := environment.why_unavailable():
+        print(f"Skipped the sharded models: {reason}.", file=sys.stderr)
+        return None
+    environment.install()
+    from benchmarks.sharded.tables import HEAD
+
+    rows = "".join(environment.run("-m", "benchmarks.sharded.tables", target) for target in ("CPU", "H100"))
+    return f"{report.markdown(HEAD, [])}\n{rows}\nCompiled on {_processor()} with jax {version('jax')}."
+
+
 def _measure(section: str) -> str | None:
     """One section's table and where it was measured, or None if it cannot run here."""
     if section == "accelerators":
         return _accelerators()
+    if section == "sharded":
+        return _sharded()
     import jax
 
     if section == "scaling":
         jax.config.update("jax_num_cpu_devices", 2)
-    from benchmarks import link, scaling, selection, updates
+    from benchmarks import link, overlap, scaling, selection, updates
 
-    if section == "link" and (reason := link.why_unavailable()):
-        print(f"Skipped the link: {reason}.", file=sys.stderr)
+    unavailable = {"link": link.why_unavailable, "overlap": overlap.why_unavailable}.get(section)
+    if unavailable and (reason := unavailable()):
+        print(f"Skipped the {section}: {reason}.", file=sys.stderr)
         return None
     rows = {
         "link": link.rows,
+        "overlap": overlap.rows,
         "selection": selection.rows,
         "feedback": updates.feedback_rows,
         "rmsprop": updates.rmsprop_rows,
         "scaling": scaling.rows,
     }[section]()
-    on_cpu = section == "link" or jax.default_backend() == "cpu"
+    on_cpu = section in ("link", "overlap") or jax.default_backend() == "cpu"
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "optax", "torch"))
     return (
         f"{report.table(rows)}\n\nOn {_processor() if on_cpu else jax.devices()[0].device_kind}; {versions}."

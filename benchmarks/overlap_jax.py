@@ -77,7 +77,7 @@ def _run(recipe: str, alone: bool, steps: int, first: int, balance: bool) -> lis
 
 
 def main(runs: list[str]) -> None:
-    """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop shares the second core) and `:balance`."""
+    """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop on the second core) and `:balance`."""
     jaxgrad.initialize()
     found = []
     for recipe, steps, *flags in (run.split(":") for run in runs):

@@ -40,7 +40,7 @@ class _Figures:
 def compiled(
     model: Llama, mesh: Any, length: int, tx: optax.GradientTransformation | None
 ) -> tuple[Any, float]:
-    """The step with one sequence for each device, and the CPU's seconds to trace and compile it. No `tx` is dense AdamW."""
+    """The step with a sequence for each device, and the CPU's seconds to compile it. No `tx` is dense AdamW."""
     params = model.shapes(mesh, _FSDP)
     if tx is None:
         tx, grad_fn = (

@@ -47,7 +47,9 @@ def _ahead(
         (exchange,) = nodes(state, CompressorState)
         out = jax.tree.map(lambda u, r: u if r is None else u + part * r, out, exchange.residual)
         less = exchange._replace(residual=jax.tree.map(lambda r: (1 - part) * r, exchange.residual))
-        return out, jax.tree.map(lambda x: less if x is exchange else x, state, is_leaf=lambda x: x is exchange)
+        return out, jax.tree.map(
+            lambda x: less if x is exchange else x, state, is_leaf=lambda x: x is exchange
+        )
 
     return optax.GradientTransformationExtraArgs(windows.init, update)
 

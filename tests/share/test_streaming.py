@@ -54,7 +54,7 @@ def test_each_fragment_is_merged_in_its_turn(fragments, delay, how):
     for each in divide(PARAMS, fragments):
         owner = each.put(owner, jax.tree.map(lambda x, j=each.index: jnp.full_like(x, j), each.of(PARAMS)))
     grads = [jax.tree.map(lambda x, i=i: heavy_tailed(i, WORKERS, *x.shape), PARAMS) for i in range(STEPS)]
-    weights = np.random.default_rng(0).integers(0, 4, (STEPS, WORKERS)).astype("f4") + [1, 0, 0]
+    weights = np.random.default_rng(0).integers(0, 4, (STEPS, WORKERS)).astype("f4") + np.eye(WORKERS)[0]
     options = {"outer": optax.scale(-0.5), "fragments": fragments, "delay": delay}
     team = Team(jg.local_steps(optax.sgd(1.0), EVERY, axis_name=AXIS, **options), PARAMS, WORKERS, how)
     expected = reference(flat(owner), [flat(g, WORKERS) for g in grads], weights, fragments, delay)
