@@ -53,7 +53,9 @@ def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int = 1) -> T:
     @jax.custom_jvp  # A loop cannot be differentiated backwards.
     def as_loop(condition: Any, constants: list[Any], arrays: list[Any]) -> list[Any]:
         def once(carry: Any) -> Any:
-            return ~carry[0], run(constants, carry[1])
+            # Tied to the carry, or XLA would lift what depends only on the constants out of the loop, collectives too.
+            tied = [lax.optimization_barrier((carry[0], x))[1] for x in constants]
+            return ~carry[0], run(tied, carry[1])
 
         with jax.named_scope(f"jaxgrad_every_{every}"):
             return lax.while_loop(lambda carry: carry[0], once, (condition, arrays))[1]

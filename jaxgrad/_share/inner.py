@@ -59,9 +59,12 @@ class Call:
         """The update, by default from the state that it was traced with."""
         return self._update(updates, self._state if state is None else state)
 
-    def zeros(self) -> Any:
-        """Like its output."""
-        return _zeros_like(self._traced)[0]
+    def like_output(self, spare: Any = None) -> Any:
+        """Arrays of the output's types: those of `spare` that fit, and otherwise zeros."""
+        zeros = _zeros_like(self._traced)[0]
+        if jax.tree.structure(zeros) != jax.tree.structure(spare):
+            return zeros
+        return jax.tree.map(lambda a, b: b if jax.typeof(a) == jax.typeof(b) else a, zeros, spare)
 
     def is_active(self, weight: Any, over: tuple[Hashable, ...] = ()) -> Any:
         """Whether there is any weight. Workers must agree, so it is summed over `axis_names` and `over`."""
@@ -71,7 +74,7 @@ class Call:
     def run_if(self, active: Any, updates: Any, state: Any = None) -> tuple[Any, Any]:
         """Runs the update, or else costs next to nothing and returns zeros and the old state."""
         state = self._state if state is None else state
-        return when(active, lambda carry: self.run(updates, carry[1]), (self.zeros(), state))
+        return when(active, lambda carry: self.run(updates, carry[1]), (self.like_output(), state))
 
     def run_if_weighted(self, updates: Any, *, over: tuple[Hashable, ...] = ()) -> Any:
         """As `run_if` it `is_active`, by a selection that fuses with an elementwise update."""

@@ -74,17 +74,16 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
         )
         axes.require_per_worker(updates, call.axis_names, extra)
 
-        def close(carry: Any) -> tuple[Any, AccumulateState]:
-            zeros, full = carry
-            active = True if given is None else call.is_active(weight) | flushes_inner(extra, full.inner)
-            out, inner_state = when(
-                active, lambda each: call.run(mean(full.total), each[1]), (zeros, full.inner)
-            )
-            return out, optax.tree.zeros_like(full._replace(inner=None))._replace(inner=inner_state)
+        def close(carry: Any) -> Any:
+            active = True if given is None else call.is_active(weight) | flushes_inner(extra, carry[1])
+            return *when(active, lambda each: call.run(mean(total), each[1]), carry[:2]), active | jnp.array(False), ~carry[3]
 
-        opened = AccumulateState(state.count + 1, weight.astype(jnp.float32), total, state.inner)
-        ends = every == 1 or (opened.count >= every) | flush_of(extra)
-        out, new_state = when(ends, close, (call.zeros(), opened), every=every)
+        count, no = state.count + 1, jnp.array(False)
+        ends = every == 1 or (count >= every) | flush_of(extra)
+        # The output takes the place of the input, which has been added by then.
+        out, inner_state, ran, ended = when(ends, close, (call.like_output(updates), state.inner, no, no), every=every)
+        opened = count, weight.astype(jnp.float32), total
+        out, new_state = or_zeros(ran, out), AccumulateState(*when(ended, optax.tree.zeros_like, opened), inner_state)
         return out, jax.tree.map(vary_like, new_state, state)
 
     return wrapper(init, update)
