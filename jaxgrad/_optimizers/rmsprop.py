@@ -79,8 +79,12 @@ def scale_by_moments(
     centered: bool = False,
     bias_correction: bool = False,
     least_variance: float = 0.0,
+    weighted: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`scale_by_rmsprop`, whose corrected variance, with `eps`, is at least `least_variance` of the squared mean."""
+    """`scale_by_rmsprop`, whose corrected variance, with `eps`, is at least `least_variance` of the squared mean.
+
+    If `weighted`, a call of weight zero returns zeros and moves nothing, with no copy of the state to go back to.
+    """
     rho = _checks.number("decay", decay, 0, 1)
     epsilon = _checks.number("eps", eps, 0)
     initial = _checks.number("initial_scale", initial_scale, 0)
@@ -92,11 +96,11 @@ def scale_by_moments(
         mu = jax.tree.map(lambda p: wide_zeros(p) if is_numeric(p) else None, params) if centered else None
         return ScaleByRmspropState(jnp.zeros((), jnp.int32), mu, jax.tree.map(first_nu, params))
 
-    def next_nu(g: Array, nu: Array, mu: Array | None = None) -> Array:
+    def next_nu(keep: Any, fresh: Any, g: Array, nu: Array, mu: Array | None = None) -> Array:
         if mu is None:
-            return blend(nu, rho, _square(g), 1 - rho)
+            return blend(nu, keep, _square(g), fresh)
         # `mu` is the new mean, and g − m' = ρ(g − m). With the old one unused, XLA updates it in place.
-        return blend(nu, rho, _square(g - mu), (1 - rho) / (rho + (rho == 0)))
+        return blend(nu, keep, _square(g - mu), fresh / (rho + (rho == 0)))
 
     def bias(count: Array, dtype: Any) -> tuple[Array, Array]:
         """ρ to the power of `count`, and one over what that lacks to 1."""
@@ -118,12 +122,16 @@ def scale_by_moments(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         grads, count = widen(updates), jnp.asarray(optax.safe_increment(state.count))
-        mu = _map(lambda g, m: blend(m, rho, g, 1 - rho), grads, state.mu) if centered else None
+        keep, fresh = rho, 1 - rho
+        if weighted and extra.get("weight") is not None:
+            counts = extra["weight"] != 0
+            grads, count = _map(lambda g, _: jnp.where(counts, g, 0), grads, state.nu), jnp.where(counts, count, state.count)
+            keep, fresh = jnp.where(counts, keep, 1), jnp.where(counts, fresh, 0)
+        mu = _map(lambda g, m: blend(m, keep, g, fresh), grads, state.mu) if centered else None
         means = (mu,) if centered else ()
-        nu = _map(next_nu, grads, state.nu, *means)
-        out = _map(
-            functools.partial(scaled, functools.cache(functools.partial(bias, count))), grads, nu, *means
-        )
+        nu = _map(functools.partial(next_nu, keep, fresh), grads, state.nu, *means)
+        bias_in = functools.cache(functools.partial(bias, count if keep is rho else jnp.maximum(count, 1)))
+        out = _map(functools.partial(scaled, bias_in), grads, nu, *means)
         return _narrow_like(out, updates), ScaleByRmspropState(count, mu, nu)
 
     return optax.GradientTransformationExtraArgs(init, update)

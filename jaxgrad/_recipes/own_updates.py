@@ -54,7 +54,7 @@ def share_own_updates(
 
     Args:
         name: The recipe's, for a warning.
-        optimizer: Scales a worker's gradient.
+        optimizer: Scales a worker's gradient, and skips a call of weight zero.
         learning_rate: As the recipes take it, as for `axis_name`, `weight_decay`, `mask` and `method`.
         compressor_for: The compressor for a method.
         axis_name: The workers' axis.
@@ -77,7 +77,7 @@ def share_own_updates(
     # A worker without data leaves its statistics alone, but keeps pace with the others' schedule.
     local = in_wide_dtype(
         optax.chain(
-            if_weighted(optimizer),
+            optimizer,
             if_weighted(scale_by_rate(learning_rate), over=names),
         )
     )

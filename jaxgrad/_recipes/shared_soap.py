@@ -19,6 +19,7 @@ from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
 from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, share_own_updates
 from jaxgrad._share import axes
 from jaxgrad._share.delay import check_delay
+from jaxgrad._share.inner import if_weighted
 from jaxgrad._timing.local_steps import local_steps
 from jaxgrad._trees import nodes
 
@@ -108,7 +109,7 @@ def shared_soap(
         return _ahead(windows, axis_name)
     return share_own_updates(
         "shared_soap",
-        soap,
+        if_weighted(soap),
         learning_rate,
         lambda _: error_feedback(best_of(64, sum_m=16, sum_gain=1.25, pool=POOL)),
         axis_name=axis_name,

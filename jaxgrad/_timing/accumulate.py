@@ -76,7 +76,11 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
 
         def close(carry: Any) -> Any:
             active = True if given is None else call.is_active(weight) | flushes_inner(extra, carry[1])
-            return *when(active, lambda each: call.run(mean(total), each[1]), carry[:2]), active | jnp.array(False), ~carry[3]
+            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(jax.typeof, updates):  # Then the mean can too.
+                done = when(active, lambda each: call.run(*each), (mean(total), carry[1]))
+            else:
+                done = when(active, lambda each: call.run(mean(total), each[1]), carry[:2])
+            return *done, active | jnp.array(False), ~carry[3]
 
         count, no = state.count + 1, jnp.array(False)
         ends = every == 1 or (count >= every) | flush_of(extra)
