@@ -1,6 +1,6 @@
 """Updating an array in its place."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxgrad._kernels.fences import stored
 from jaxgrad._kernels.magnitudes import square
+
+T = TypeVar("T")
 
 
 def read(params: Any, grads: Any) -> tuple[Any, Any, Array]:
@@ -21,9 +23,9 @@ def added(param: Array, update: Any) -> Array:
     return stored((param + update).astype(param.dtype))
 
 
-def in_place(tree: Any) -> Any:
-    """New values of a state, written where the old ones were."""
-    return jax.tree.map(stored, tree)
+def in_place(tree: T) -> T:
+    """The arrays, all computed before any is used. Around a state's update, that lets a CPU do it in place."""
+    return stored(tree)
 
 
 def blend(old: Array, decay: Any, new: Array, weight: Any) -> Array:

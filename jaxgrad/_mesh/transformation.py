@@ -16,6 +16,7 @@ from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels import platforms, sharded
 from jaxgrad._kernels.fences import LARGE
+from jaxgrad._kernels.moments import in_place
 from jaxgrad._mesh import agreement, placement, weights
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, show_constants
 
@@ -195,7 +196,7 @@ class _Program:
             updates, new = self.tx.update(own[0], state, params, **own[1], **show_constants(extra))
             return cast_like(new, state), updates
 
-        grads, state, params = drop_axis(grads), drop_axis(state), self._own(params)
+        grads, state, params = drop_axis(grads), in_place(drop_axis(state)), self._own(params)
         own = {"grad": drop_axis(extra.pop("grad"))} if "grad" in extra else {}
         own |= {} if weight is None else {"weight": weights.own(weight)}
         arguments = state, (grads, own), params, extra
@@ -208,7 +209,7 @@ class _Program:
         )
         if params is not None:
             updates = jax.tree.map(self._placed, updates, params)
-        return add_axis(updates) if self.per_worker else updates, add_axis(new)
+        return add_axis(updates) if self.per_worker else updates, add_axis(in_place(new))
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:
         """Raises if workers with one copy of the parameters would move it apart, and warns of a leaf never shared."""

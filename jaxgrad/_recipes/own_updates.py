@@ -90,10 +90,12 @@ def share_own_updates(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         axes.require_per_worker(updates, names, extra)
         weight, (before, shared) = as_weight(extra.get("weight")), state
-        own, after = own_update(updates, before, weight=weight)
         if delay:
-            out, new_shared = delays.run(sharing, own, shared, weight, flush_of(extra))
+            out, new_shared, updates = delays.arrive(sharing, updates, shared)
+            own, after = own_update(updates, before, weight=weight)
+            out, new_shared = delays.leave(sharing, out, own, new_shared, weight, flush_of(extra))
         else:
+            own, after = own_update(updates, before, weight=weight)
             is_whole = not any(map(may_be_sharded, jax.tree.leaves(updates)))
             draft = (
                 own_update(*drafted((updates, before)), weight=None)[0] if elementwise and is_whole else None

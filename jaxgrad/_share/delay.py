@@ -40,34 +40,40 @@ def init(sharing: Sharing, params: Any, *, lead: bool) -> DelayState:
     return DelayState(count, waiting, _zeros(params), _zeros(params) if lead else None, sharing.init(params))
 
 
-def run(
-    sharing: Sharing, updates: Any, state: DelayState, weight: Array | None, flush: Any
+def arrive(sharing: Sharing, updates: Any, state: DelayState) -> tuple[Any, DelayState, Any]:
+    """The mean of what was pending, in the dtypes of `updates`. What is made of those then takes its place."""
+    out, exchange = _shared(sharing, updates, state.pending, state.exchange)
+    out, exchange, updates = in_place((out, exchange, updates))
+    return out, state._replace(exchange=exchange), updates
+
+
+def leave(
+    sharing: Sharing, out: Any, updates: Any, state: DelayState, weight: Array | None, flush: Any
 ) -> tuple[Any, DelayState]:
-    """The mean of the last call's updates and, with `flush`, of this one's too."""
+    """Makes `updates` pending or, with `flush`, adds their mean to `out` at once."""
     gain, active = sharing.gain(weight)
 
-    def weighted(x: Any, waited: Any) -> Any:
+    def weighted(x: Any, old: Any) -> Any:
         if not is_numeric(x):
-            return waited
-        return widen(x) if gain is None else jnp.where(gain == 0, 0, widen(x) * gain).astype(widen(x).dtype)
-
-    def shared(pending: Any, exchange: Any) -> tuple[Any, Any]:
-        def as_given(x: Any, waited: Any) -> Any:
-            return narrow(waited, jax.typeof(x).dtype, saturate=True) if is_numeric(x) else x
-
-        return sharing.run(jax.tree.map(as_given, updates, pending), exchange)
+            return old
+        return widen(x) if gain is None else jnp.where(gain == 0, 0, widen(x) * gain).astype(old.dtype)
 
     def deliver(carry: Any) -> Any:
-        out, pending, exchange = carry
-        more, exchange = shared(pending, exchange)
-        return jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, out, more), _zeros(pending), exchange
+        more, exchange = _shared(sharing, updates, *carry[1:])
+        return jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, carry[0], more), _zeros(carry[1]), exchange
 
-    out, exchange = shared(state.pending, state.exchange)
     pending = in_place(jax.tree.map(weighted, updates, state.pending))
-    out, pending, exchange = when(flush, deliver, (out, pending, exchange), every=0)
+    out, pending, exchange = when(flush, deliver, (out, pending, state.exchange), every=0)
     count = jnp.where(active, optax.safe_increment(state.count), state.count)
     new = DelayState(count, jnp.where(flush, 0, 1).astype(jnp.int32), pending, state.lead, exchange)
     return out, jax.tree.map(vary_like, cast_like(new, state), state)
+
+
+def _shared(sharing: Sharing, like: Any, pending: Any, exchange: Any) -> tuple[Any, Any]:
+    def as_given(x: Any, waited: Any) -> Any:
+        return narrow(waited, jax.typeof(x).dtype, saturate=True) if is_numeric(x) else x
+
+    return sharing.run(jax.tree.map(as_given, like, pending), exchange)
 
 
 def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[Any, DelayState]:
@@ -87,7 +93,7 @@ def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[An
         if param is not None:
             moved = widen(narrow(widen(param) + moved, param.dtype, saturate=False)) - widen(param)
         new = lead + (moved - widen(out))
-        return update, in_place(jnp.where(jnp.isfinite(new), new, lead).astype(lead.dtype))
+        return in_place((update, jnp.where(jnp.isfinite(new), new, lead).astype(lead.dtype)))
 
     leaves, structure = jax.tree.flatten(out)
     trees = (params, state.lead, state.pending, state.exchange.residual)

@@ -63,7 +63,8 @@ def share(
         axes.require_per_worker(updates, axes.names(axis_name), extra)
         weight = as_weight(extra.get("weight"))
         if delay:
-            return delays.run(sharing, updates, state, weight, flush_of(extra))
+            out, state, updates = delays.arrive(sharing, updates, state)
+            return delays.leave(sharing, out, updates, state, weight, flush_of(extra))
         return sharing.run(updates, state, *sharing.gain(weight))
 
     if delays.check_delay(delay):
