@@ -88,6 +88,7 @@ def main(runs: list[str]) -> None:
         )
         first = 4 * WINDOW if "balance" in flags else _WARM_UP
         found.append(_run(recipe, "alone" in flags, int(steps), first, "balance" in flags))
+        print(recipe, flags, found[-1], file=sys.stderr)
         if hog:
             hog.kill()
             hog.wait()

@@ -23,9 +23,9 @@ def added(param: Array, update: Any) -> Array:
     return stored((param + update).astype(param.dtype))
 
 
-def in_place(tree: T) -> T:
+def in_place(tree: T, earlier: Array | None = None) -> T:
     """The arrays, all computed before any is used. Around a state's update, that lets a CPU do it in place."""
-    return stored(tree)
+    return stored(tree, earlier)
 
 
 def blend(old: Array, decay: Any, new: Array, weight: Any) -> Array:

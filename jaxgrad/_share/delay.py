@@ -43,7 +43,7 @@ def init(sharing: Sharing, params: Any, *, lead: bool) -> DelayState:
 def arrive(sharing: Sharing, updates: Any, state: DelayState) -> tuple[Any, DelayState, Any]:
     """The mean of what was pending, in the dtypes of `updates`. What is made of those then takes its place."""
     out, exchange = _shared(sharing, updates, state.pending, state.exchange)
-    out, exchange, updates = in_place((out, exchange, updates))
+    out, exchange, updates = in_place((out, exchange, updates), exchange.update_norm)
     return out, state._replace(exchange=exchange), updates
 
 
