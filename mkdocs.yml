@@ -39,6 +39,8 @@ nav:
       - sharing.md
   - Guides:
       - choosing.md
+      - sharded.md
+      - overlap.md
       - training.md
       - frameworks.md
       - checkpoints.md

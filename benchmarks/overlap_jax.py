@@ -76,6 +76,22 @@ def _run(recipe: str, alone: bool, steps: int, first: int, balance: bool) -> lis
     return [1e3 * seconds / steps, examples / seconds]
 
 
+def _plain(steps: int) -> list[float]:
+    """The same for AdamW under plain `jit`, with no jaxgrad in it."""
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, state: Any, batch: jax.Array) -> Any:
+        updates, state = _ADAMW.update(jax.grad(mlp.loss)(params, batch, jnp.tanh), state, params)
+        return optax.apply_updates(params, updates), state
+
+    carry, times = (jax.device_put(mlp.weights()), _ADAMW.init(mlp.weights())), []
+    for batch in itertools.islice(_batches(), _WARM_UP + steps):
+        carry = jax.block_until_ready(step(*carry, batch))
+        times.append(time.perf_counter())
+    seconds = (times[-1] - times[-1 - steps]) / steps
+    return [1e3 * seconds, mlp.BATCH / seconds]
+
+
 def main(runs: list[str]) -> None:
     """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop on the second core) and `:balance`."""
     jaxgrad.initialize()
@@ -87,8 +103,11 @@ def main(runs: list[str]) -> None:
             else None
         )
         first = 4 * WINDOW if "balance" in flags else _WARM_UP
-        found.append(_run(recipe, "alone" in flags, int(steps), first, "balance" in flags))
-        print(recipe, flags, found[-1], file=sys.stderr)
+        alone, balance = "alone" in flags, "balance" in flags
+        found.append(
+            _plain(int(steps)) if recipe == "plain" else _run(recipe, alone, int(steps), first, balance)
+        )
+        print(recipe, *flags, f"{found[-1][0]:.0f} ms, {found[-1][1]:.0f} examples/s", file=sys.stderr)
         if hog:
             hog.kill()
             hog.wait()

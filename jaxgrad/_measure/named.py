@@ -49,6 +49,8 @@ _JAXGRAD = types.SimpleNamespace(**{part.__name__: part for part in _PARTS})
 _MOMENTUM = 0.9
 _DILOCO_EVERY = 16
 _WARM_UP = 200
+_FRAGMENTS = 4
+_STREAMING = f"fragments={_FRAGMENTS}, delay=1"
 _ON_AXIS = f'axis_name="{AXIS}"{{method}}'
 # As `shared_rmsprop` has it, so that a comparison shows what compression costs and nothing else.
 _RMSPROP = (
@@ -72,6 +74,8 @@ class Recipe:
         momentum: That of its optimizer.
         every: The steps between two exchanges.
         warm_up: The first steps, which are dense.
+        fragments: The exchanges in a window, each of a part of the model.
+        delay: Whether an exchange runs beside the next gradient.
     """
 
     name: str
@@ -81,6 +85,8 @@ class Recipe:
     momentum: float | None = None
     every: int = 1
     warm_up: int = 0
+    fragments: int = 1
+    delay: bool = False
 
     def code(self, workers: int) -> str:
         """An expression in `jaxgrad`, `optax` and a learning rate `lr`."""
@@ -137,6 +143,12 @@ def _fewest_bytes(workers: int) -> str:
 _TABLE = (
     _of_gradients("dense"),
     Recipe("shared_rmsprop", f'jaxgrad.shared_rmsprop(lr, axis_name="{AXIS}")', recipe_method),
+    Recipe(
+        "shared_rmsprop_delay",
+        f'jaxgrad.shared_rmsprop(lr, axis_name="{AXIS}", delay=1)',
+        recipe_method,
+        delay=True,
+    ),
     _of_gradients("cast", 'jaxgrad.cast("bfloat16")', method=_fewest_bytes),
     _of_gradients("quantize", _with_feedback("quantize(4)"), method=_fewest_bytes),
     _of_updates("top_k", "density=0.01", method=recipe_method),
@@ -145,6 +157,14 @@ _TABLE = (
     _of_updates("random_k", "density=0.1"),
     Recipe(
         "diloco", f"jaxgrad.diloco({_ADAMW}, {_DILOCO_EVERY}, {_ON_AXIS})", every=_DILOCO_EVERY, **_WITH_ADAMW
+    ),
+    Recipe(
+        "diloco_streaming",
+        f"jaxgrad.diloco({_ADAMW}, {_DILOCO_EVERY}, {_ON_AXIS}, {_STREAMING})",
+        every=_DILOCO_EVERY,
+        fragments=_FRAGMENTS,
+        delay=True,
+        **_WITH_ADAMW,
     ),
 )
 
@@ -175,6 +195,21 @@ _FOR_COMPARISON = (
         lambda _: "all_to_all",
         rate_factor=0.5,
         every=MULOCO_EVERY,
+    ),
+    Recipe(
+        "shared_soap_delay",
+        f'jaxgrad.shared_soap(lr, axis_name="{AXIS}", delay=1)',
+        recipe_method,
+        delay=True,
+    ),
+    Recipe(
+        "muloco_streaming",
+        f'jaxgrad.muloco(lr, axis_name="{AXIS}", {_STREAMING})',
+        lambda _: "all_to_all",
+        rate_factor=0.5,
+        every=MULOCO_EVERY,
+        fragments=_FRAGMENTS,
+        delay=True,
     ),
     Recipe(
         "shared_adamw",

@@ -1,5 +1,6 @@
 """Which recipe is fastest on a link."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +11,7 @@ import optax
 
 from jaxgrad._compress.plan import Group
 from jaxgrad._compress.plan import Plan as Exchange
+from jaxgrad._compress.state import Origin
 from jaxgrad._measure.codec_time import codec_times
 from jaxgrad._measure.named import PLANNED, RECIPES, Recipe, find_recipes
 from jaxgrad._measure.payloads import plans
@@ -17,6 +19,8 @@ from jaxgrad._measure.plan_report import Option, Plan, transfer_time
 from jaxgrad._measure.shapes import Leaves, distinct, entries, model_leaves, nbytes, shards
 from jaxgrad._measure.units import parse_bandwidth, parse_count, parse_seconds
 from jaxgrad._optimizers.rmsprop import rmsprop
+
+_BEFORE_THE_OPTIMIZER = 0.8  # The share of the compute time that an exchange can hide behind.
 
 
 def plan(
@@ -42,15 +46,16 @@ def plan(
         compute_time: A step on one worker alone, optimizer included: seconds, or a text such as `"50us"`,
             `"300ms"`, `"1.5s"` or `"2min"`. The ambiguous `"20"` and `"5m"` are refused.
         latency: One way, which is half of a ping: seconds, or a text such as `"5ms"`.
-        recipes: The names of those to consider beside `"dense"`. By default `shared_rmsprop`, `cast`, `quantize`,
-            `top_k`, `threshold`, `low_rank`, `random_k` and `diloco`.
+        recipes: The names of those to consider beside `"dense"`. By default `shared_rmsprop`,
+            `shared_rmsprop_delay`, `cast`, `quantize`, `top_k`, `threshold`, `low_rank`, `random_k`, `diloco` and
+            `diloco_streaming`.
         devices_per_worker: The devices that each worker shards the model over, as in FSDP. They share `bandwidth`,
             and `compute_time` includes what they send each other for the two passes.
 
     Returns:
         A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict. An option
         has `name`, `code`, `every`, `bytes_per_worker` (to other workers), `bytes_inside_worker`, `extra_memory`,
-        `memory_per_device`, `codec_time`, `latency_time`, `transfer_time` and `step_time`, in bytes and seconds.
+        `memory_per_device`, `codec_time`, `latency_time`, `transfer_time`, `overlap_time` and `step_time`.
         Extra memory is a worker's residuals, anchors and outer momentum. A device's memory is its share of the
         parameters, gradients and all state. Neither counts activations or other buffers of a step.
 
@@ -84,6 +89,10 @@ def plan(
             "latency_time": latency_seconds * hops_per_step(recipe, leaves, workers),
             "transfer_time": transfer_time(sent, bits_per_second),
         }
+        # A window's exchange is conditional, and only a CPU runs that beside other work.
+        overlaps = recipe.delay and (recipe.every == 1 or jax.default_backend() == "cpu")
+        overlap = overlaps * _BEFORE_THE_OPTIMIZER * compute_seconds * recipe.fragments / recipe.every
+        waiting = max(parts["latency_time"] + parts["transfer_time"] - overlap, 0)
         options.append(
             Option(
                 name=recipe.name,
@@ -93,7 +102,8 @@ def plan(
                 bytes_inside_worker=_fsdp_bytes(leaves, devices) + (devices - 1) * gathered / recipe.every,
                 extra_memory=_state_bytes(tx, leaves) - _state_bytes(optimizer, leaves),
                 memory_per_device=2 * share + _state_bytes(tx, leaves, devices),
-                step_time=compute_seconds + sum(parts.values()),
+                step_time=compute_seconds + parts["codec_time"] + waiting,
+                overlap_time=overlap,
                 **parts,
             )
         )
@@ -126,9 +136,14 @@ def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int, devices: int = 
 
 def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
     """How many messages follow one another, on average, if every collective goes round a ring."""
-    (groups,) = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
-    collectives = {each for group in groups for each in enumerate(group.collectives)}
-    return sum(2 if kind == "psum" else 1 for _, kind in collectives) * (workers - 1) / recipe.every
+
+    def hops(origin: Origin) -> int:
+        collectives = {each for group in origin.plan(workers).groups for each in enumerate(group.collectives)}
+        # A window's weights are summed first. With a delay that is in another step, and waits for nothing.
+        weights = 2 * (recipe.every > 1 and not recipe.delay)
+        return weights + sum(2 if kind == "psum" else 1 for _, kind in collectives)
+
+    return sum(plans(recipe.build(1.0, workers), leaves, hops)) * (workers - 1) / recipe.every
 
 
 def _stays_in_place(group: Group) -> bool:
@@ -137,10 +152,10 @@ def _stays_in_place(group: Group) -> bool:
 
 def _gathered_bytes(recipe: Recipe, leaves: Leaves, workers: int, devices: int) -> int:
     """The size of the sharded leaves that a scheme needs whole, on each of a worker's devices."""
-    (groups,) = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
+    parts = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
     return sum(
         math.prod(shape) * group.leaf.dtype.itemsize
-        for group in groups
+        for group in itertools.chain(*parts)
         # Two sums are products with the leaf, which the compiler makes shard by shard.
         if not (group.codec.in_two_sums or _stays_in_place(group))
         for unit in group.units

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,10 @@ class Option:
         codec_time: What its update takes beyond an optimizer alone, measured on the local device.
         latency_time: The wait for the link's latency.
         transfer_time: The wait for the link's bandwidth.
-        step_time: The sum of those three and the compute time.
+        step_time: The sum of those three and the compute time, less what is hidden.
         bytes_inside_worker: What a worker's devices send each other per step, for FSDP and for the scheme.
         memory_per_device: A device's share of the parameters, their gradients and all state.
+        overlap_time: How much of the link's time can hide behind the gradient.
     """
 
     name: str
@@ -42,6 +44,10 @@ class Option:
     step_time: float
     bytes_inside_worker: float
     memory_per_device: int
+    overlap_time: float = 0.0
+
+    def _waiting(self, slowdown: Any = 1) -> Any:
+        return np.maximum(self.latency_time + self.transfer_time * slowdown - self.overlap_time, 0)
 
 
 def transfer_time(bytes_per_worker: float, bits_per_second: float) -> float:
@@ -88,7 +94,7 @@ class Plan:
         figure = Figure(figsize=(8, 5), layout="constrained")
         axes = figure.subplots()
         for option in self.options:
-            times = option.step_time + option.transfer_time * (given / bandwidths - 1)
+            times = option.step_time + option._waiting(given / bandwidths) - option._waiting()
             axes.loglog(bandwidths, times, label=option.name, linewidth=3 if option is self.best else 1.5)
         axes.axvline(given, color="gray", linestyle="--", label=f"your link, {format_bandwidth(given)}")
         axes.set(xlabel="bandwidth of each worker", ylabel="predicted time a step")
@@ -103,7 +109,16 @@ class Plan:
         dense = self.options[0]
         sharded = self.devices_per_worker > 1
         links = ("between workers", "inside a worker") if sharded else ("bytes a step",)
-        header = ("recipe", *links, "extra memory", "on a device", "codec", "link", "time a step", "speed-up")
+        header = (
+            "recipe",
+            *links,
+            "extra memory",
+            "on a device",
+            "codec",
+            "waiting",
+            "time a step",
+            "speed-up",
+        )
         rows = [
             (
                 option.name,
@@ -112,7 +127,7 @@ class Plan:
                 format_bytes(option.extra_memory),
                 format_bytes(option.memory_per_device),
                 format_seconds(option.codec_time),
-                format_seconds(option.latency_time + option.transfer_time),
+                format_seconds(float(option._waiting())),
                 format_seconds(option.step_time),
                 format_ratio(dense.step_time, option.step_time),
             )

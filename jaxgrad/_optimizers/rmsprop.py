@@ -125,7 +125,10 @@ def scale_by_moments(
         keep, fresh = rho, 1 - rho
         if weighted and extra.get("weight") is not None:
             counts = extra["weight"] != 0
-            grads, count = _map(lambda g, _: jnp.where(counts, g, 0), grads, state.nu), jnp.where(counts, count, state.count)
+            grads, count = (
+                _map(lambda g, _: jnp.where(counts, g, 0), grads, state.nu),
+                jnp.where(counts, count, state.count),
+            )
             keep, fresh = jnp.where(counts, keep, 1), jnp.where(counts, fresh, 0)
         mu = _map(lambda g, m: blend(m, keep, g, fresh), grads, state.mu) if centered else None
         means = (mu,) if centered else ()

@@ -82,7 +82,9 @@ def shared_rmsprop(
     """
     return share_own_updates(
         "shared_rmsprop",
-        scale_by_moments(decay, eps, centered=centered, bias_correction=True, least_variance=_LEAST_VARIANCE, weighted=True),
+        scale_by_moments(
+            decay, eps, centered=centered, bias_correction=True, least_variance=_LEAST_VARIANCE, weighted=True
+        ),
         learning_rate,
         lambda method: error_feedback(_compressor(method, density, bits)),
         axis_name=axis_name,

@@ -60,7 +60,11 @@ def leave(
 
     def deliver(carry: Any) -> Any:
         more, exchange = _shared(sharing, updates, *carry[1:])
-        return jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, carry[0], more), _zeros(carry[1]), exchange
+        return (
+            jax.tree.map(lambda a, b: a + b if is_numeric(a) else a, carry[0], more),
+            _zeros(carry[1]),
+            exchange,
+        )
 
     pending = in_place(jax.tree.map(weighted, updates, state.pending))
     out, pending, exchange = when(flush, deliver, (out, pending, state.exchange), every=0)

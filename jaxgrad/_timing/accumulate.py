@@ -76,7 +76,9 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
 
         def close(carry: Any) -> Any:
             active = True if given is None else call.is_active(weight) | flushes_inner(extra, carry[1])
-            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(jax.typeof, updates):  # Then the mean can too.
+            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(
+                jax.typeof, updates
+            ):  # Then the mean can too.
                 done = when(active, lambda each: call.run(*each), (mean(total), carry[1]))
             else:
                 done = when(active, lambda each: call.run(mean(total), each[1]), carry[:2])
@@ -85,9 +87,14 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
         count, no = state.count + 1, jnp.array(False)
         ends = every == 1 or (count >= every) | flush_of(extra)
         # The output takes the place of the input, which has been added by then.
-        out, inner_state, ran, ended = when(ends, close, (call.like_output(updates), state.inner, no, no), every=every)
+        out, inner_state, ran, ended = when(
+            ends, close, (call.like_output(updates), state.inner, no, no), every=every
+        )
         opened = count, weight.astype(jnp.float32), total
-        out, new_state = or_zeros(ran, out), AccumulateState(*when(ended, optax.tree.zeros_like, opened), inner_state)
+        out, new_state = (
+            or_zeros(ran, out),
+            AccumulateState(*when(ended, optax.tree.zeros_like, opened), inner_state),
+        )
         return out, jax.tree.map(vary_like, new_state, state)
 
     return wrapper(init, update)

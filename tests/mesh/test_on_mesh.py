@@ -100,7 +100,7 @@ def test_any_transformation_computes_what_it_does_unsharded(name):
 @pytest.mark.parametrize("workers", [3, 4])
 def test_a_worker_sends_its_payload_once(method, workers):
     shapes, specs = {"w": (256, 768)}, {"w": P(None, "a")}
-    tx = share(FEEDBACK(jg.per_leaf({"w": jg.best_of(8)}, {"w": "w"})), method=method)
+    tx = share(FEEDBACK(jg.best_of(8)), method=method)
     sent = compare(tx, make_mesh("explicit", workers=workers, a=2), shapes, specs, weight=2.0)
     copies = workers - 1 if method == "all_gather" else 2 * (workers - 1) / workers
     assert sent.between_workers(AXIS) == pytest.approx(copies * 256 * 768 / 8, rel=0.01)

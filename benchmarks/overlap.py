@@ -1,0 +1,52 @@
+"""Steps through `fit` on two machines that are far apart, against the same machines training alone."""
+
+from benchmarks import link, netns
+from benchmarks.overlap_jax import WINDOW
+from benchmarks.report import Row
+
+why_unavailable = netns.why_no_delay
+_RATE = 1e8
+
+
+def _measure(round_trip_ms: int, **runs: str) -> dict[str, list[list[float]]]:
+    """For each run and process, the ms of a step and the examples a second."""
+    found = link.run_pair(_RATE, "benchmarks.overlap_jax", *runs.values(), round_trip_ms=round_trip_ms)
+    return dict(zip(runs, found, strict=True))
+
+
+def rows() -> list[Row]:
+    """The slower machine counts."""
+    near = _measure(
+        50,
+        mapped="adamw:40:alone",
+        plain="plain:40",
+        prompt="shared_rmsprop:20",
+        delay="delay:40",
+        between="between:40",
+        apart=f"diloco:{4 * WINDOW}:alone:slow",
+        together=f"diloco:{8 * WINDOW}:slow:balance",
+    )
+    far = _measure(150, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
+    ms = {name: max(step for step, _ in each) for name, each in (near | far).items()}
+    apart, together = (sum(rate for _, rate in near[name]) for name in ("apart", "together"))
+    adamw = "AdamW alone", min(ms["mapped"], ms["plain"])
+    return [
+        Row("50 ms: `shared_rmsprop`", ms["prompt"], *adamw, as_cost=True),
+        Row("50 ms: `shared_rmsprop(delay=1)`", ms["delay"], *adamw, as_cost=True),
+        Row("50 ms: `local_steps`, between exchanges", ms["between"], *adamw, as_cost=True),
+        Row(
+            "150 ms: streaming `muloco`, whole windows",
+            ms["streaming"],
+            "itself alone",
+            ms["alone"],
+            as_cost=True,
+        ),
+        Row(
+            "50 ms: `diloco`, one at half speed",
+            together,
+            "the sum of both alone",
+            apart,
+            "examples/s",
+            as_cost=True,
+        ),
+    ]
