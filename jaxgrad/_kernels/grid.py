@@ -46,7 +46,7 @@ def _spread(scales: Array, block_size: int, shape: tuple[int, ...]) -> Array:
         return lax.broadcast_in_dim(scales, tiled[0], range(scales.ndim)).reshape(shape)
     if scales.size == 1:
         return lax.broadcast_in_dim(scales, shape, [0])
-    return jnp.repeat(scales, block_size)[: shape[0]]
+    return jnp.repeat(scales, block_size)[: math.prod(shape)]
 
 
 def to_codes(

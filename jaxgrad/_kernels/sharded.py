@@ -43,7 +43,8 @@ def with_auto_axes(fn: Callable[..., T], specs: Any, *args: Any, mesh: AbstractM
     if not mesh.explicit_axes:
         return fn(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+        as_auto: Any = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)
+        return as_auto(*args)
 
 
 def specs_of(tree: Any) -> Any:

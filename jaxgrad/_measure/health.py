@@ -40,7 +40,7 @@ def health(state: Any, grads: Any = None) -> dict[str, Array]:
     skipped = [node.skipped for node in nodes(state, SkipNonfiniteState)]
     if any(jnp.ndim(count) for count in [*skipped, *(node.count for node in compressors)]):
         raise ValueError("state has a worker axis: use jax.vmap(jaxgrad.health)(state), or unreplicate it.")
-    figures = {} if grads is None else {"gradient_norm": optax.tree.norm(widen(grads))}
+    figures: dict[str, Any] = {} if grads is None else {"gradient_norm": optax.tree.norm(widen(grads))}
     if with_feedback := [node for node in compressors if node.update_norm is not None]:
         residual = optax.tree.norm([node.residual for node in with_feedback])
         update = optax.tree.norm([node.update_norm for node in with_feedback])

@@ -9,7 +9,6 @@ from typing import Any
 from jax.extend import core
 
 from jaxgrad._share.axes import names
-from jaxgrad._share.permutes import gather_by_permutes
 
 # What is known of a value: the names of the axes along which it may differ, and these two marks.
 Marks = frozenset[Hashable]
@@ -44,12 +43,13 @@ def _follow(jaxpr: Any, inputs: Sequence[Marks]) -> list[Marks]:
 
 
 def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
-    kind, params, count = equation.primitive.name, equation.params, len(equation.outvars)
+    params: Any = equation.params
+    kind, count = equation.primitive.name, len(equation.outvars)
     every = frozenset().union(*inputs)
-    inner = list(core.jaxprs_in_params(params))
-    if params.get("name") == gather_by_permutes.__name__:
+    inner: list[Any] = list(core.jaxprs_in_params(params))
+    if params.get("name") == "gather_by_permutes":
         axes = tuple(_follow(inner[0], [frozenset()])[0])  # Those of its permutations.
-        kind, params = "all_gather", {"axis_name": axes}
+        return [every - set(axes) | ({EXCHANGED} if GRADIENT in every else set())]
     if kind.startswith((*_SAME_FOR_ALL, *_MOVES, "axis_index")):
         axes = frozenset(names(params.get("axis_name", params.get("axes"))))
         every |= {EXCHANGED} if GRADIENT in every and kind.startswith(_MOVES) else set()

@@ -36,7 +36,7 @@ class Workers:
     @property
     def axis_name(self) -> AxisName:
         """As a user would write it."""
-        return self.names if len(self.names) > 1 else self.names[0]
+        return self.names[0] if len(self.names) == 1 else self.names
 
     @property
     def count(self) -> int:

@@ -90,6 +90,7 @@ def share_own_updates(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         axes.require_per_worker(updates, names, extra)
         weight, (before, shared) = as_weight(extra.get("weight")), state
+        new_shared: Any
         if delay:
             out, new_shared, updates = delays.arrive(sharing, updates, shared)
             own, after = own_update(updates, before, weight=weight)

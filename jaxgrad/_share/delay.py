@@ -85,7 +85,7 @@ def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[An
 
     The lead also keeps what rounding the parameters loses, so that the common model stays the same on all workers.
     """
-    part = state.waiting * part
+    share = state.waiting * part
 
     @jax.jit
     def one(out: Array, param: Any, lead: Array, pending: Array, residual: Array, part: Array) -> Any:
@@ -106,6 +106,6 @@ def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[An
         *([None] * len(leaves) if x is None else structure.flatten_up_to(x) for x in trees),
         strict=True,
     )
-    pairs = [one(*row, part) if is_numeric(row[0]) else (row[0], row[2]) for row in rows]
+    pairs = [one(*row, share) if is_numeric(row[0]) else (row[0], row[2]) for row in rows]
     updates, lead = (structure.unflatten(pair[i] for pair in pairs) for i in range(2))
     return updates, state._replace(lead=lead)

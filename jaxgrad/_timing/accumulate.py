@@ -90,10 +90,10 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
         out, inner_state, ran, ended = when(
             ends, close, (call.like_output(updates), state.inner, no, no), every=every
         )
-        opened = count, weight.astype(jnp.float32), total
+        opened: Any = count, weight.astype(jnp.float32), total
         out, new_state = (
             or_zeros(ran, out),
-            AccumulateState(*when(ended, optax.tree.zeros_like, opened), inner_state),
+            AccumulateState._make((*when(ended, optax.tree.zeros_like, opened), inner_state)),
         )
         return out, jax.tree.map(vary_like, new_state, state)
 

@@ -111,7 +111,7 @@ class _Step:
             move, common = carry
             before, new = (
                 start(self.fragment.of(self.params), common.anchor),
-                self.averaging.merge(*carry, state.gain),
+                self.averaging.merge(move, common, state.gain),
             )
             return cast_like(
                 jax.tree.map(lambda a, b, own: (a - b) - own, new.anchor, before, move), move
@@ -139,9 +139,8 @@ class _Step:
             )
 
             def meet(carry: Any) -> Any:
-                part, common = self.averaging.meet(
-                    *map(self.fragment.of, (self.params, carry[0])), carry[1], gain
-                )
+                params, own = self.fragment.of(self.params), self.fragment.of(carry[0])
+                part, common = self.averaging.meet(params, own, carry[1], gain)
                 return self.fragment.put(carry[0], part), common
 
             updates, common = when(active, meet, (updates, state.common))

@@ -32,6 +32,5 @@ def applying(
         flushed = update(grads, state, params, weight=0.0, flush=True)
         return select(is_open & jnp.asarray(flush, bool), flushed, (params, state))
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: (tx.init(params), 0.0), end_window if only_flush else update
-    )  # pyright: ignore
+    chosen: Any = end_window if only_flush else update
+    return optax.GradientTransformationExtraArgs(lambda params: (tx.init(params), 0.0), chosen)

@@ -41,7 +41,7 @@ def data_parallel(
     weight_fn: Callable[[Any], Any] | None = None,
     shard_params: bool = False,
 ) -> DataParallel:
-    """Builds the `init` and `step` that train one model on many devices, from `value_and_grad` and `on_mesh`.
+    """Builds an `init` and `step` that train one model on many devices, from `value_and_grad` and `on_mesh`.
 
     Each worker differentiates the loss on its part of the batch and hands its own gradient to `tx`, which
     alone decides what crosses between workers. The step adds one all-reduce of a few scalars, for `Metrics`.
@@ -164,7 +164,9 @@ class _Program:
             state.opt_state
         ):  # Batches of different sizes can meet in a window.
             constants = {"weight": examples}
-        state, norms = self._apply(applying(self.tx, **constants), state, grads, weight=share.weight, **extra)
+        state, norms = self._apply(
+            applying(self.tx, only_flush=False, **constants), state, grads, weight=share.weight, **extra
+        )
         state = state._replace(
             step=optax.safe_increment(state.step), model_state=next(iter(model_state), None)
         )

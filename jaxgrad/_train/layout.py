@@ -24,7 +24,7 @@ class TrainState(NamedTuple):
 
 
 class _Reported(NamedTuple):
-    loss: jax.Array
+    loss: Any
     aux: Any
 
 

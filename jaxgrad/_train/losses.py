@@ -41,7 +41,7 @@ class Mean:
             return [value for shard in own for value in np.asarray(shard.data).astype(complex)]
 
         table = np.array([rows(x) for x in (self.own.weight, *self._scalars())], complex).T
-        return np.concatenate([table.real, table.imag], axis=1).tolist()
+        return np.concatenate([np.real(table), np.imag(table)], axis=1).tolist()
 
     def add(self, part: Any, failure: Exception | None = None) -> None:
         """Takes one process's `part`."""
