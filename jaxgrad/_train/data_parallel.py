@@ -48,8 +48,8 @@ def data_parallel(
 
     `init(params, *, model_state=None, key=None)` returns a `TrainState`.
 
-    `step(state, batch, *, flush=False, average=True)` returns the next state and `Metrics(loss, aux)`. It is jitted, and
-    donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
+    `step(state, batch, *, flush=False, average=True)` returns the next state and `Metrics(loss, aux)`. It is jitted,
+    and donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
     scalars go whole to every device.
     `flush=True` ends an `accumulate` or `local_steps` window with this batch. `step(state, None, flush=True)`
     only ends the window, if one is open, and returns None for the metrics. With `average=False` the loss
