@@ -5,7 +5,9 @@ from typing import Any
 import jax
 
 from jaxgrad._compress.state import CompressorState
+from jaxgrad._share.delay import DelayState
 from jaxgrad._share.momentum import MaskedMomentumState
+from jaxgrad._timing.streaming import FragmentState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
 from jaxgrad._trees import nodes
 
@@ -15,6 +17,8 @@ _UNSENT = {
     MaskedMomentumState: ("momentum",),
     AccumulateState: ("total", "weight"),
     LocalStepsState: ("weight",),
+    DelayState: ("pending",),
+    FragmentState: ("weight", "move_weight", "gain"),
 }
 
 

@@ -76,7 +76,7 @@ def _parameter_weights(like: Any, old: int, read: Callable[[int], np.ndarray]) -
     indices = jax.tree.unflatten(jax.tree.structure(like), range(len(jax.tree.leaves(like))))
     for window in nodes(indices, LocalStepsState, nested=False):
         weights = read(window.weight).reshape(old, -1)[:, 0]
-        if (weights == weights[0]).all():
+        if (weights == weights[0]).all() or window.anchor is None:  # Each fragment has weights of its own.
             continue
         if not isinstance(like, TrainState):
             raise ValueError(

@@ -7,7 +7,9 @@ import optax
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._compress.state import CompressorState
 from jaxgrad._mesh import agreement
+from jaxgrad._trees import nodes
 from tests.workers import AXIS, Team, heavy_tailed
 
 WORKERS = 3
@@ -93,3 +95,29 @@ def test_no_collective_waits_for_this_steps_gradient(tx, overlaps):
 def test_a_longer_delay_is_refused():
     with pytest.raises(ValueError, match="delay"):
         jg.share(axis_name=AXIS, delay=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jg.shared_rmsprop(0.1, axis_name=AXIS, delay=1, weight_decay=0),
+        jg.local_steps(optax.sgd(0.1), 4, axis_name=AXIS, compressor=SPARSE, fragments=2, delay=1),
+    ],
+)
+def test_what_is_in_flight_survives_a_checkpoint_onto_other_workers(tx, tmp_path):
+    def all_given(state):
+        """The model, and what is still to come for it. A move joins its fragment's residual."""
+        residuals = [x.residual.mean(0) for x in nodes(jax.device_get(state.opt_state), CompressorState)]
+        return np.mean(np.asarray(state.params), axis=0).sum() + sum(x.sum() for x in residuals)
+
+    three, two = (jg.data_parallel(lambda w, x: jnp.sum(w * x.mean(0)), tx, n) for n in (3, 2))
+    state = three.init(PARAMS)
+    for batch in GRADS[:2]:
+        state, _ = three.step(state, batch)
+    jg.save(tmp_path, state)
+    moved, _ = two.step(jg.restore(tmp_path, two.init(PARAMS)), None, flush=True)
+    flushed, _ = three.step(state, None, flush=True)
+    np.testing.assert_allclose(moved.params[0], moved.params[1], atol=1e-6)
+    assert all_given(moved) == pytest.approx(all_given(flushed), abs=1e-4)
+    assert all_given(moved) != pytest.approx(PARAMS.sum(), abs=0.1)
