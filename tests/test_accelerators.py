@@ -51,3 +51,12 @@ print(json.dumps(runpy.run_path({str(Path(__file__))!r})["h100_figures"]()))
     for workers in ("4", "16"):
         assert figures[workers]["slow"] == {}
         assert figures[workers]["temporaries"] <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(environment.why_unavailable()), reason=str(environment.why_unavailable()))
+def test_the_h100_runs_a_delayed_exchange_beside_both_passes():
+    environment.install()
+    prompt, late = json.loads(environment.run("-m", "benchmarks.accelerators.schedule"))
+    assert prompt[0] > 0 and prompt[1:] == [0, 0]
+    assert late[1] > prompt[0] / 2 and late[2] == 0

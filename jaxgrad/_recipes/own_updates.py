@@ -30,6 +30,8 @@ MOST_WORKERS_FOR_ALL_GATHER = 4
 # Leaves up to this size compete as one. Alone, each would get its share of the places whether it needs them or not.
 POOL = 65536
 WEIGHT_DECAY = 0.1
+# With a delay, a worker runs ahead by this much of what its unsent work will add to the mean. The rest is its own noise.
+_LEAD = 0.6
 
 
 def recipe_method(workers: int) -> str:
@@ -119,7 +121,7 @@ def share_own_updates(
                 )
             out = _shrink(out, common, rate, shrinkage, mask, names)
         if delay:
-            out, new_shared = delays.run_ahead(out, params, new_shared, 1 / axes.worker_count(axis_name))
+            out, new_shared = delays.run_ahead(out, params, new_shared, _LEAD / axes.worker_count(axis_name))
         return out, (after, new_shared)
 
     return (wrapper if delays.check_delay(delay) else optax.GradientTransformationExtraArgs)(init, update)

@@ -62,7 +62,7 @@ def test_workers_run_ahead_of_one_model_and_meet_at_a_flush(recipe, dtype):
         params, state = team.train(grads.astype(dtype), flush=False).astype("f4"), team.state[1]
         common = params - state.lead
         np.testing.assert_allclose(common, common[[0] * WORKERS], atol=1e-6)
-        wanted = (state.pending + state.exchange.residual) / WORKERS
+        wanted = 0.6 * (state.pending + state.exchange.residual) / WORKERS
         np.testing.assert_allclose(state.lead, wanted, atol=1e-6 if dtype == jnp.float32 else 0.05)
     assert np.ptp(params, axis=0).max() > 0.01
     params = team.train(GRADS[0].astype(dtype), flush=True).astype("f4")
