@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -14,6 +15,17 @@ import numpy as np
 def is_traced(value: Any) -> bool:
     """Whether `value` is only known when the compiled program runs."""
     return isinstance(value, jax.core.Tracer)
+
+
+class Default(Fraction):
+    """A whole number as a default. `optax.inject_hyperparams` would trace an int, and add it to its state."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+ZERO: Any = Default(0)
+ONE: Any = Default(1)
 
 
 def _scalar(name: str, value: Any) -> int | float:

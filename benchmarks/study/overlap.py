@@ -14,7 +14,11 @@ from jaxgrad._measure.named import RECIPES
 RESULTS = Results(Path(__file__).with_name("overlap.jsonl"))
 _STUDY = Results(Path(__file__).with_name("results.jsonl"))
 _TEXT = SETTINGS["text"]
-_PAIRS = {"shared_rmsprop_delay": "shared_rmsprop", "shared_soap_delay": "shared_soap", "muloco_streaming": "muloco"}
+_PAIRS = {
+    "shared_rmsprop_delay": "shared_rmsprop",
+    "shared_soap_delay": "shared_soap",
+    "muloco_streaming": "muloco",
+}
 
 
 def _rate(plain: str) -> float:
@@ -30,7 +34,9 @@ def complete() -> None:
         def make(rate: Any, recipe: str = recipe) -> Any:
             return RECIPES[recipe].build(training.schedule(rate, _TEXT.steps), _TEXT.workers)
 
-        train = training.trainer(task, make, workers=_TEXT.workers, batch_size=_TEXT.batch_size, steps=_TEXT.steps)
+        train = training.trainer(
+            task, make, workers=_TEXT.workers, batch_size=_TEXT.batch_size, steps=_TEXT.steps
+        )
         for seed in _TEXT.seeds:
             if not RESULTS.find("run", **(run := {"recipe": recipe, "rate": _rate(plain), "seed": seed})):
                 RESULTS.add("run", **run, test=round(evaluate(train(run["rate"], seed)[0], task.test)[0], 5))
@@ -40,7 +46,9 @@ def table() -> str:
     """The mean test loss over the seeds."""
 
     def mean(find: Any, recipe: str, rate: float) -> float:
-        return statistics.fmean(find("run", recipe=recipe, rate=rate, seed=seed)[0]["test"] for seed in _TEXT.seeds)
+        return statistics.fmean(
+            find("run", recipe=recipe, rate=rate, seed=seed)[0]["test"] for seed in _TEXT.seeds
+        )
 
     lines = []
     for recipe, plain in _PAIRS.items():

@@ -62,3 +62,14 @@ def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int = 1) -> T:
 
     as_loop.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
     return whole(as_loop(jnp.asarray(condition, bool), list(traced.consts), start))
+
+
+def spare(tree: T) -> T:
+    """Marks arrays as only room for what `when` computes. If it does not run, the caller must ignore them."""
+    return jax.tree.map(lambda x: x if jax.typeof(x).dtype == jax.dtypes.float0 else only_room(x), tree)
+
+
+@jax.jit
+def only_room(x: Any) -> Any:
+    """`_mesh.agreement` knows this by its name."""
+    return x

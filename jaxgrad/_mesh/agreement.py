@@ -14,6 +14,7 @@ from jaxgrad._share.axes import names
 Marks = frozenset[Hashable]
 GRADIENT = object()  # It depends on a gradient,
 EXCHANGED = object()  # and on one that has been exchanged.
+_ROOM = object()  # See `conditional.spare`.
 
 _SAME_FOR_ALL = ("psum", "pmax", "pmin", "all_gather")
 _MOVES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
@@ -45,11 +46,13 @@ def _follow(jaxpr: Any, inputs: Sequence[Marks]) -> list[Marks]:
 def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
     params: Any = equation.params
     kind, count = equation.primitive.name, len(equation.outvars)
-    every = frozenset().union(*inputs)
+    every = frozenset().union(*inputs) - {_ROOM}
     inner: list[Any] = list(core.jaxprs_in_params(params))
     if params.get("name") == "gather_by_permutes":
         axes = tuple(_follow(inner[0], [frozenset()])[0])  # Those of its permutations.
         return [every - set(axes) | ({EXCHANGED} if GRADIENT in every else set())]
+    if params.get("name") == "only_room":
+        return [every | {_ROOM}]
     if kind.startswith((*_SAME_FOR_ALL, *_MOVES, "axis_index")):
         axes = frozenset(names(params.get("axis_name", params.get("axes"))))
         every |= {EXCHANGED} if GRADIENT in every and kind.startswith(_MOVES) else set()
@@ -60,8 +63,13 @@ def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
         branches = [_follow(branch, inputs[1:]) for branch in inner]
         return [inputs[0].union(*each) for each in zip(*branches, strict=True)]
     if kind == "while":
-        carry = repeated(params["body_jaxpr"].jaxpr, inputs[params["cond_nconsts"] :], slice(-count, None))
-        (goes_on,) = _follow(params["cond_jaxpr"].jaxpr, inputs[: params["cond_nconsts"]] + carry)
+        split, body = params["cond_nconsts"], params["body_jaxpr"].jaxpr
+        start = [each - {_ROOM} for each in inputs[split:]]
+        carry = repeated(body, start, slice(-count, None))
+        (goes_on,) = _follow(params["cond_jaxpr"].jaxpr, inputs[:split] + carry)
+        if any(_ROOM in each for each in inputs):  # It runs at most once, and those count only if it does.
+            ends = zip(inputs[-count:], _follow(body, start), carry, strict=True)
+            carry = [made if _ROOM in given else either for given, made, either in ends]
         return [each | goes_on for each in carry]
     if len(inner) != 1 or (len(inner[0].invars), len(inner[0].outvars)) != (len(inputs), count):
         return [every] * count

@@ -20,8 +20,8 @@ def diloco(
     outer_momentum: ArrayLike = 0.9,
     compressor: Compressor | None = None,
     method: str = "auto",
-    fragments: int = 1,
-    delay: int = 0,
+    fragments: int = _checks.ONE,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """DiLoCo: `local_steps` with Nesterov momentum on the workers' mean move.
 

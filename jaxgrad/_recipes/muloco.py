@@ -32,8 +32,8 @@ def muloco(
     weight_decay: ArrayLike = 0.1,
     mask: Any = None,
     matrices: Any = "auto",
-    fragments: int = 1,
-    delay: int = 0,
+    fragments: int = _checks.ONE,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """`diloco` with Muon on each worker, and one bit for each entry's move: 1,000× fewer bytes.
 

@@ -30,7 +30,7 @@ MOST_WORKERS_FOR_ALL_GATHER = 4
 # Leaves up to this size compete as one. Alone, each would get its share of the places whether it needs them or not.
 POOL = 65536
 WEIGHT_DECAY = 0.1
-# With a delay, a worker runs ahead by this much of what its unsent work will add to the mean. The rest is its own noise.
+# With a delay, a worker runs ahead by this much of what its unsent work will add to the mean. More trains worse.
 _LEAD = 0.6
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
+from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.schemes.best_of import best_of
@@ -45,7 +46,7 @@ def shared_rmsprop(
     weight_decay: ArrayLike | None = None,
     mask: Any = None,
     method: str = "auto",
-    delay: int = 0,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """Each worker runs RMSprop, and they share the largest entries of its update.
 

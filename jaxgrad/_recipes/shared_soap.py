@@ -65,7 +65,7 @@ def shared_soap(
     matrices: Any = "auto",
     block_size: int = BLOCK_SIZE,
     method: str = "auto",
-    delay: int = 0,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """The recommended recipe: each worker runs SOAP, and they share the largest entries of its update.
 

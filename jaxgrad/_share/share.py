@@ -20,7 +20,7 @@ def share(
     axis_name: Hashable,
     reduce: str = "mean",
     method: str = "auto",
-    delay: int = 0,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the mean of what the workers sent, bit-identical on every worker.
 

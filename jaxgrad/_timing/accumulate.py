@@ -8,7 +8,7 @@ import optax
 
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, wide_zeros
-from jaxgrad._kernels.conditional import when
+from jaxgrad._kernels.conditional import spare, when
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share import axes
 from jaxgrad._share.inner import Call, or_zeros, wrapper
@@ -76,25 +76,19 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
 
         def close(carry: Any) -> Any:
             active = True if given is None else call.is_active(weight) | flushes_inner(extra, carry[1])
-            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(
-                jax.typeof, updates
-            ):  # Then the mean can too.
-                done = when(active, lambda each: call.run(*each), (mean(total), carry[1]))
+            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(jax.typeof, updates):
+                done = when(active, lambda each: call.run(*each), (spare(mean(total)), carry[1]))
             else:
-                done = when(active, lambda each: call.run(mean(total), each[1]), carry[:2])
+                done = when(active, lambda each: call.run(mean(total), each[1]), (spare(carry[0]), carry[1]))
             return *done, active | jnp.array(False), ~carry[3]
 
         count, no = state.count + 1, jnp.array(False)
         ends = every == 1 or (count >= every) | flush_of(extra)
-        # The output takes the place of the input, which has been added by then.
-        out, inner_state, ran, ended = when(
-            ends, close, (call.like_output(updates), state.inner, no, no), every=every
-        )
+        # The mean and then the output take the place of the input, which has been added by then.
+        room = spare(call.like_output(updates))
+        out, inner_state, ran, ended = when(ends, close, (room, state.inner, no, no), every=every)
         opened: Any = count, weight.astype(jnp.float32), total
-        out, new_state = (
-            or_zeros(ran, out),
-            AccumulateState._make((*when(ended, optax.tree.zeros_like, opened), inner_state)),
-        )
-        return out, jax.tree.map(vary_like, new_state, state)
+        new_state = AccumulateState._make((*when(ended, optax.tree.zeros_like, opened), inner_state))
+        return or_zeros(ran, out), jax.tree.map(vary_like, new_state, state)
 
     return wrapper(init, update)

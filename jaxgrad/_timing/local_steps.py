@@ -38,8 +38,8 @@ def local_steps(
     outer: optax.GradientTransformation | None = None,
     average_state: bool = False,
     method: str = "auto",
-    fragments: int = 1,
-    delay: int = 0,
+    fragments: int = _checks.ONE,
+    delay: int = _checks.ZERO,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on each worker's own parameters, and every `every` steps brings the workers together.
 

@@ -114,11 +114,12 @@ def test_all_to_all_against_numpy(columns, platform):
     team = Team(tx, grads[0], n)
     out, residual, width = np.zeros((32, columns)), np.float64(grads), -(-columns // n)
     for owner in range(n):
-        own = slice(owner * width, (owner + 1) * width)
+        run = 3 if columns == 24 else width  # Two turns, or one.
+        own = np.flatnonzero(np.arange(columns) // run % n == owner)
         sent = [g[:, own] if i == owner else reference(g[:, own], 8, 0) for i, g in enumerate(grads)]
         out[:, own] = 1.5 * reference(sum(sent), 4, 0)
         residual[:, :, own] -= sent
-        residual[owner, :, own] = sum(sent) - out[:, own]
+        residual[owner][:, own] = sum(sent) - out[:, own]
     np.testing.assert_allclose(team(grads), [out] * n, rtol=1e-4)
     np.testing.assert_allclose(team.state.residual, residual, atol=1e-3)
 

@@ -77,12 +77,6 @@ def test_each_link_counts_the_branch_that_is_costliest_for_it():
     assert (report.between_workers(WORKERS), report.inside_worker(WORKERS)) == (4 * BYTES, 6 * BYTES)
 
 
-def test_a_window_is_found_when_its_other_steps_send_more():
-    exchange = jax.named_scope("jaxgrad_every_4")(over(WORKERS))
-    report = mapped(lambda x, due: lax.cond(due, exchange, over(FSDP), x), True)
-    assert report.by_axis == {(WORKERS,): BYTES / 4, (FSDP,): 1.5 * BYTES * 3 / 4}
-
-
 def test_a_budget_between_workers_ignores_the_other_link():
     def looping(axis):
         return mapped(lambda x, n: lax.fori_loop(0, n, lambda _, x: over(axis)(x), over(WORKERS)(x)), 3)

@@ -219,6 +219,7 @@ LABELS = {"layers": "shared", "head": "own"}
     ("tx", "message"),
     [
         (optax.sgd(0.1), "exchanges nothing, so"),
+        (jg.accumulate(optax.sgd(0.1), 2), "exchanges nothing, so"),
         (
             optax.partition({"shared": jg.share(**ON_AXIS), "own": optax.adam(1)}, LABELS),
             r"for params\['head'\], so",
