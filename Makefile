@@ -9,7 +9,7 @@ ARGS ?=
 .PHONY: demo test test-all lint docs bench check-device study torch clean
 
 demo: $(VENV)/.base
-	$(BIN)/jaxgrad compare $(ARGS)
+	$(BIN)/jaxgrad compare --recipes dense_adamw,dense_muon,shared_soap $(ARGS)
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -27,7 +27,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build $(ARGS)
 
 # The compilers install into an environment of their own, and need no peer.
-bench: $(if $(filter accelerators,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch)
+bench: $(if $(filter accelerators soap,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # With the JAX that PYTHON already has. It installs nothing.

@@ -11,7 +11,17 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.accelerators import environment
 
-_SECTIONS = ("link", "selection", "feedback", "rmsprop", "scaling", "overlap", "sharded", "accelerators")
+_SECTIONS = (
+    "link",
+    "selection",
+    "feedback",
+    "rmsprop",
+    "scaling",
+    "overlap",
+    "sharded",
+    "accelerators",
+    "soap",
+)
 
 
 def _processor() -> str:
@@ -46,10 +56,21 @@ def _sharded() -> str | None:
     return f"{report.markdown(HEAD, [])}\n{rows}\nCompiled on {_processor()} with jax {version('jax')}."
 
 
+def _soap() -> str | None:
+    if reason := environment.why_unavailable():
+        print(f"Skipped SOAP: {reason}.", file=sys.stderr)
+        return None
+    environment.install()
+    text = environment.run("-m", "benchmarks.accelerators.soap")
+    return f"{text}\nCompiled on {_processor()} with jax {version('jax')}."
+
+
 def _measure(section: str) -> str | None:
     """One section's table and where it was measured, or None if it cannot run here."""
     if section == "accelerators":
         return _accelerators()
+    if section == "soap":
+        return _soap()
     if section == "sharded":
         return _sharded()
     import jax

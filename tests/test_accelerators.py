@@ -1,13 +1,14 @@
 """What an accelerator would run for the default recipe, from the H100's compiler and the export for a TPU."""
 
 import json
+import re
 from pathlib import Path
 
 import jax
 import pytest
 
 import jaxgrad as jg
-from benchmarks.accelerators import environment, programs
+from benchmarks.accelerators import environment, programs, soap
 
 DEFAULT = jg.shared_rmsprop(0.1, axis_name=programs.AXIS)
 # Two alike, one that the groups do not divide, a stack of layers, and a pool.
@@ -18,6 +19,20 @@ PARAMS = [jax.ShapeDtypeStruct(shape, "float32") for shape in SHAPES]
 @pytest.mark.parametrize("workers", [4, 16])
 def test_the_tpu_export_has_no_gather_scatter_sort_or_loop(workers):
     assert programs.slow_in_export(DEFAULT, PARAMS, workers) == {}
+
+
+@pytest.mark.parametrize("model", soap.MODELS)
+@pytest.mark.slow
+def test_soap_fits_its_budget_and_exports_for_a_tpu_when_sharded(model):
+    mesh = jax.make_mesh((2, 4), (soap.WORKERS, soap.FSDP), (jax.sharding.AxisType.Auto,) * 2)
+    params = soap.MODELS[model](mesh, soap.FSDP)
+    state, arithmetic = soap.shares(params)
+    assert 2 < state <= 4
+    assert 0.01 < arithmetic <= 0.1
+    step, arguments = soap.update(params, mesh)
+    text = jax.export.export(step, platforms=["tpu"])(*arguments).mlir_module()
+    assert "dot_general" in text
+    assert not re.findall(r"stablehlo\.(?:gather|scatter|sort|while|custom_call @(?!xla|Shard))", text)
 
 
 def test_the_count_finds_each_of_those_in_exact_top_k():

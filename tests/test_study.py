@@ -59,10 +59,12 @@ def test_a_stopped_study_goes_on_to_the_same_results(tmp_path, monkeypatch):
 def test_the_docs_show_the_published_results():
     page = (ROOT / "docs/quality.md").read_text(encoding="utf-8")
     assert report.summary_table(PUBLISHED) in page
+    assert report.sweep_table(PUBLISHED) in page
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_every_published_rate_lies_inside_its_grid(setting):
     rows = report.rows_of(PUBLISHED, setting)
     assert rows
-    assert all(row.grid[0] < row.rate < row.grid[-1] for row in rows.values())
+    tuned = [row for row in rows.values() if row.recipe not in SETTINGS[setting].untuned]
+    assert all(row.grid[0] < row.rate < row.grid[-1] for row in tuned)

@@ -42,6 +42,7 @@ def main() -> None:
     for name, setting in SETTINGS.items():
         print(f"\n{setting.title}\n\n{report.setting_table(results, name)}")
     print(f"\nAgainst the baseline\n\n{report.summary_table(results)}")
+    print(f"\nOther sizes\n\n{report.sweep_table(results)}")
     print(f"\nTargets\n\n{report.target_table(results)}")
     plot = _PUBLISHED_PLOT if args.results == _PUBLISHED else args.results.with_suffix(".png")
     report.plot(results, plot)
@@ -53,7 +54,7 @@ def _time(results: Results) -> None:
     if reason := link.why_unavailable() if "shared_rmsprop" in rows else "it needs the text task's rates":
         print(f"Nothing is timed: {reason}.")
         return
-    for recipe in ("shared_rmsprop", report.baseline(rows).recipe):
+    for recipe in ("shared_rmsprop", "dense"):
         clock.complete(results, recipe)
 
 

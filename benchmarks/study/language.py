@@ -30,6 +30,11 @@ def load(width: int, layers: int) -> Task:
     return Task(init, _predict, _draw, texts["train"], held_out("validation"), held_out("test"))
 
 
+def size(width: int, layers: int) -> int:
+    """The number of parameters."""
+    return (12 * width * layers + 2 * 256 + CONTEXT) * width
+
+
 def _texts() -> dict[str, np.ndarray]:
     """Each paragraph of the source once, with its runs of blanks made one."""
     root = Path(scipy.__file__).parent

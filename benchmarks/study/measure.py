@@ -7,11 +7,12 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+
 from benchmarks.study import training
 from benchmarks.study.results import Results
 from benchmarks.study.search import best_rate
 from benchmarks.study.settings import SETTINGS
-from jaxgrad._measure.named import RECIPES
 
 _PACKAGES = ("jax", "optax", "scipy")
 
@@ -27,7 +28,7 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
         _check_versions(results)
         return training.trainer(
             task(),
-            lambda rate: RECIPES[recipe].build(training.schedule(rate, setting.steps), setting.workers),
+            lambda rate: training.build(recipe, training.schedule(rate, setting.steps), setting.workers),
             workers=setting.workers,
             batch_size=setting.batch_size,
             steps=setting.steps,
@@ -40,9 +41,8 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
             validation, _ = evaluator()(params, task().validation)
             test, accuracy = evaluator()(params, task().test)
             scores = {"validation": validation, "test": test, "accuracy": accuracy}
-            results.add(
-                "run", **run, **{k: round(x, 5) if math.isfinite(x) else None for k, x in scores.items()}
-            )
+            rounded = {k: round(x, 5) if math.isfinite(x) else None for k, x in scores.items()}
+            results.add("run", **run, **rounded, device=jax.devices()[0].device_kind)
         found = results.find("run", **run)[0]["validation"]
         return math.inf if found is None else found
 
@@ -52,7 +52,9 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
     for recipe in recipes:
         if results.find("tuned", setting=name, recipe=recipe):
             continue
-        rate = best_rate(functools.partial(mean_loss, recipe), setting.starts[recipe])
+        rate = setting.starts[recipe]
+        if recipe not in setting.untuned:
+            rate = best_rate(functools.partial(mean_loss, recipe), rate)
         for seed in setting.seeds:
             validation_loss(recipe, seed, rate)
         results.add("tuned", setting=name, recipe=recipe, rate=rate)
@@ -61,7 +63,7 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
 def _check_versions(results: Results) -> None:
     """SciPy's version sets the text, so runs from two of them cannot be compared."""
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
-    if not results.find("versions"):
-        results.add("versions", **versions)
+    if results.find("versions") and not results.find("versions", scipy=versions["scipy"]):
+        raise SystemExit(f"{results.path} was made with another SciPy: name a new file with --results.")
     if not results.find("versions", **versions):
-        raise SystemExit(f"{results.path} was not made with {versions}: name a new file with --results.")
+        results.add("versions", **versions)

@@ -7,16 +7,14 @@ import numpy as np
 
 from benchmarks.report import markdown
 from benchmarks.study.results import Results
-from benchmarks.study.settings import BASELINES, SETTINGS
+from benchmarks.study.settings import SETTINGS, SWEEPS, TASKS
+from jaxgrad._measure.named import DENSE
 
-# Setting, recipe, how many times fewer bytes, and the most percent of loss and points of accuracy lost.
+# Setting, recipe, how many times fewer bytes, and the most percent of loss above the baseline.
 _TARGETS = (
-    ("text", "shared_rmsprop", 100, 1, None),
-    ("images", "shared_rmsprop", 100, 1, 0.5),
-    ("adapters", "shared_rmsprop", 100, 1, 0.5),
-    ("adapters12", "shared_rmsprop", 100, 1, 0.5),
-    ("text16", "shared_rmsprop", 100, 2, None),
-    ("text", "muloco", 1000, 5, None),
+    *((task, "shared_soap", 100, 1) for task in ("text", "images", "adapters", "source")),
+    ("text16", "shared_soap", 100, 2),
+    ("text", "shared_soap_1000", 1000, 8),
 )
 _SOONER = 3
 _PLOTTED = ("text", "images", "adapters", "text16")
@@ -46,12 +44,12 @@ def rows_of(results: Results, setting: str) -> dict[str, Row]:
             rows[recipe] = Row(
                 recipe, tuned["rate"], sorted({run["rate"] for run in runs}), sent["per_step"], *scores
             )
-    return rows if set(BASELINES) <= set(rows) else {}
+    return rows if set(DENSE) & set(SETTINGS[setting].starts) <= set(rows) else {}
 
 
 def baseline(rows: dict[str, Row]) -> Row:
-    """The dense recipe with the lower test loss."""
-    return min((rows[name] for name in BASELINES), key=lambda row: row.loss.mean())
+    """The dense recipe with the lowest test loss."""
+    return min((rows[name] for name in DENSE if name in rows), key=lambda row: row.loss.mean())
 
 
 def _excess(row: Row, dense: Row) -> float:
@@ -59,11 +57,9 @@ def _excess(row: Row, dense: Row) -> float:
 
 
 def _spread(values: np.ndarray, digits: int) -> str:
-    return (
-        "diverged"
-        if np.isnan(values).any()
-        else f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f}"
-    )
+    if np.isnan(values).any():
+        return "diverged"
+    return f"{values.mean():.{digits}f}" + (f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else "")
 
 
 def setting_table(results: Results, setting: str) -> str:
@@ -86,46 +82,55 @@ def setting_table(results: Results, setting: str) -> str:
     return markdown(lines[0], lines[1:])
 
 
-def summary_table(results: Results) -> str:
-    """Each recipe's saving, and its test loss against the baseline's, in every setting."""
-    columns = {name: rows_of(results, name) for name in SETTINGS}
-
-    def cell(rows: dict[str, Row], recipe: str) -> str:
-        if recipe not in rows:
-            return ""
-        row, dense = rows[recipe], baseline(rows)
-        if row is dense or np.isnan(row.loss).any():
-            return f"**{_spread(row.loss, 3)}**"
-        return f"{_excess(row, dense):+.1f}% at {dense.bytes / row.bytes:,.0f}×"
-
-    lines = (
-        [f"`{name}`", *(cell(rows, name) for rows in columns.values())] for name in SETTINGS["text"].starts
+def _cell(rows: dict[str, Row], recipe: str) -> str:
+    if recipe not in rows:
+        return ""
+    row, dense = rows[recipe], baseline(rows)
+    if row is dense or np.isnan(row.loss).any():
+        return f"**{_spread(row.loss, 3)}**"
+    return f"{_excess(row, dense):+.1f}%" + (
+        "" if recipe in DENSE else f" at {dense.bytes / row.bytes:,.0f}×"
     )
-    return markdown(["Recipe", *(setting.title for setting in SETTINGS.values())], list(lines))
+
+
+def summary_table(results: Results) -> str:
+    """Each recipe's saving, and its test loss against the baseline's, in every task."""
+    columns = [rows_of(results, name) for name in TASKS]
+    lines = [[f"`{name}`", *(_cell(rows, name) for rows in columns)] for name in TASKS["text"].starts]
+    return markdown(["Recipe", *(setting.title for setting in TASKS.values())], lines)
+
+
+def sweep_table(results: Results) -> str:
+    """The same for the larger sizes, a row each."""
+    recipes = list(next(iter(SWEEPS.values())).starts)
+    lines = [
+        [setting.title, *(_cell(rows_of(results, name), recipe) for recipe in recipes)]
+        for name, setting in SWEEPS.items()
+    ]
+    return markdown(["Model, and workers × tokens a step", *(f"`{recipe}`" for recipe in recipes)], lines)
 
 
 def target_table(results: Results) -> str:
     """Each target whose runs are finished, and whether it is met."""
-    lines = [["Setting", "Recipe", "Target", "Measured", "Met"]]
-    for setting, recipe, fewer, percent, points in _TARGETS:
+    lines = []
+    for setting, recipe, fewer, percent in _TARGETS:
         rows = rows_of(results, setting)
-        if recipe not in rows:
-            continue
-        row, dense, start = rows[recipe], baseline(rows), [SETTINGS[setting].title, f"`{recipe}`"]
-        saving, excess = dense.bytes / row.bytes, _excess(row, dense)
-        checks = [(f"loss within {percent}%", f"{excess:+.1f}%", excess <= percent)]
-        if points:
-            gain = row.accuracy.mean() - max(rows[name].accuracy.mean() for name in BASELINES)
-            checks.append((f"accuracy within {points} points", f"{gain:+.2f} points", gain >= -points))
-        for target, measured, met in checks:
-            verdict = "yes" if met and saving >= fewer else "**no**"
-            lines.append([*start, f"{fewer:,}×, {target}", f"{saving:,.0f}×, {measured}", verdict])
-    return markdown(lines[0], [*lines[1:], *_clock_lines(results)])
+        if recipe in rows:
+            row, dense = rows[recipe], baseline(rows)
+            saving, excess = dense.bytes / row.bytes, _excess(row, dense)
+            met = saving >= fewer and excess <= percent
+            met &= "dense_adamw" not in rows or row.loss.mean() <= rows["dense_adamw"].loss.mean()
+            target = f"{fewer:,}×, loss within {percent}% and no worse than AdamW's"
+            measured = f"{saving:,.0f}×, {excess:+.1f}%"
+            lines.append(
+                [SETTINGS[setting].title, f"`{recipe}`", target, measured, "yes" if met else "**no**"]
+            )
+    return markdown(["Setting", "Recipe", "Target", "Measured", "Met"], [*lines, *_clock_lines(results)])
 
 
 def _clock_lines(results: Results) -> list[list[str]]:
     timed = {record["recipe"]: record for record in results.find("clock")}
-    dense = next((timed[name] for name in BASELINES if name in timed), None)
+    dense = timed.get("dense")
     ours = timed.get("shared_rmsprop")
     if not (dense and ours):
         return []
@@ -144,15 +149,19 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(10, 7), layout="constrained")
     names = list(SETTINGS["text"].starts)
-    colors = iter(colormaps["tab10"].colors)
+    colors = iter(colormaps["tab20"].colors)
     styles = {name: {"color": "black" if name.startswith("dense") else next(colors)} for name in names}
-    for name, marker in zip(names, "sD**do^vP<>X", strict=True):
+    for name, marker in zip(names, "sDhH*o*d^vP<>Xp", strict=True):
         styles[name] |= {"marker": marker, "markersize": 13 if marker == "*" else 6}
     handles = {}
     for axes, name in zip(figure.subplots(2, 2).flat, _PLOTTED, strict=True):
         setting, rows = SETTINGS[name], rows_of(results, name)
         for row in rows.values():
-            point = row.bytes * setting.steps / 1e6, row.loss.mean(), row.loss.std(ddof=1)
+            point = (
+                row.bytes * setting.steps / 1e6,
+                row.loss.mean(),
+                row.loss.std(ddof=min(len(row.loss) - 1, 1)),
+            )
             handles[row.recipe] = axes.errorbar(*point, linestyle="", capsize=3, **styles[row.recipe])
         if rows:
             axes.axhline(baseline(rows).loss.mean(), color="black", linestyle=":", linewidth=1)

@@ -47,7 +47,7 @@ def _bytes_per_step(recipe: Recipe, params: Any, setting: Setting) -> float:
 
 
 def _main(results: Results) -> None:
-    jax.config.update("jax_num_cpu_devices", max(setting.workers for setting in SETTINGS.values()))
+    jax.config.update("jax_num_cpu_devices", max(SETTINGS[name].workers for name, _ in _missing(results)))
     params = functools.cache(lambda load: load().init(np.random.default_rng(0)))
     for name, recipe in _missing(results):
         sent = _bytes_per_step(RECIPES[recipe], params(SETTINGS[name].load), SETTINGS[name])

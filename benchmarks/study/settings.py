@@ -1,23 +1,25 @@
 """What the study runs: each setting, and where each recipe's search for a rate starts in it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
-from benchmarks.study import adapters, images, text
+from benchmarks.study import adapters, images, language, text
 from benchmarks.study.task import Task
 
 SEEDS = (0, 1, 2)
-_MANY_SEEDS = tuple(range(12))
-BASELINES = ("dense_adamw", "dense")
-_DECIDING = (*BASELINES, "shared_rmsprop")
+_SOAP: tuple[str, ...] = ("dense_soap", "shared_soap")
 
 # Each recipe's first rate, as a multiple of the setting's. A poor guess only costs runs.
 _STARTS = {
     "dense_adamw": 1,
     "dense": 1 / 8,
-    "shared_rmsprop": 2,
-    "muloco": 2,
     "dense_muon": 2,
+    "dense_soap": 2,
+    "shared_soap": 4,
+    "shared_rmsprop": 2,
+    "shared_soap_1000": 4,
+    "muloco": 2,
     "shared_adamw": 1,
     "sparse_loco": 1,
     "diloco": 1 / 4,
@@ -26,6 +28,7 @@ _STARTS = {
     "dgc": 64,
     "one_bit_adam": 1 / 8,
 }
+_ON_CLASSIFIERS = [name for name in _STARTS if name != "shared_soap_1000"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,24 +43,38 @@ class Setting:
     starts: Mapping[str, float]
     tuning_seeds: tuple[int, ...] = SEEDS[:1]
     seeds: tuple[int, ...] = SEEDS
+    untuned: tuple[str, ...] = ()  # The recipes that keep their first rate.
 
 
 def _starts(rate: float, *names: str) -> dict[str, float]:
     return {name: rate * _STARTS[name] for name in names or _STARTS}
 
 
+def _source(width: int, layers: int, workers: int, tokens: int) -> Setting:
+    """A run takes up to twelve minutes of a core, so all recipes get one rate and one seed."""
+    title = f"{language.size(width, layers) / 1e6:.2f}M parameters, {workers} × {tokens:,} tokens"
+    load, rates = functools.partial(language.load, width, layers), dict.fromkeys(_SOAP, 8e-3)
+    return Setting(
+        title, load, workers, tokens // language.CONTEXT, 512, rates, seeds=SEEDS[:1], untuned=_SOAP
+    )
+
+
 # The classifiers have about 500 examples to validate on, too few for one run to tell two rates apart.
-SETTINGS = {
-    "text": Setting("Text, 4 workers", text.load, 4, 2, 2048, _starts(4e-3)),
-    "images": Setting("Images, 4 workers", images.load, 4, 8, 1024, _starts(4e-3), SEEDS),
-    "adapters": Setting("Adapters, 4 workers", adapters.load, 4, 4, 512, _starts(2e-3), SEEDS),
-    "text16": Setting("Text, 16 workers", text.load, 16, 1, 2048, _starts(4e-3, *_DECIDING)),
+TASKS = {
+    "text": Setting("Text", text.load, 4, 2, 2048, _starts(4e-3)),
+    "images": Setting("Images", images.load, 4, 8, 1024, _starts(4e-3, *_ON_CLASSIFIERS), SEEDS),
+    "adapters": Setting("Adapters", adapters.load, 4, 4, 512, _starts(2e-3, *_ON_CLASSIFIERS), SEEDS),
+    "text16": Setting(
+        "Text, 16 workers",
+        text.load,
+        16,
+        1,
+        2048,
+        _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop") | dict.fromkeys(_SOAP, 16e-3),
+        seeds=SEEDS[:1],
+        untuned=_SOAP,
+    ),
 }
-# Three seeds leave the gap on adapters about as uncertain as its target is wide.
-SETTINGS["adapters12"] = dataclasses.replace(
-    SETTINGS["adapters"],
-    title="Adapters, 4 workers, 12 seeds",
-    starts=_starts(2e-3, *_DECIDING),
-    tuning_seeds=_MANY_SEEDS,
-    seeds=_MANY_SEEDS,
-)
+# Larger models and batches.
+SWEEPS = {"source": _source(128, 5, 4, 1024)}
+SETTINGS = TASKS | SWEEPS

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import jaxgrad
 from benchmarks.study.task import Task, take
-from jaxgrad._measure.named import AXIS
+from jaxgrad._measure.named import AXIS, RECIPES
 
 _EVALUATION_BATCH = 64
 
@@ -19,6 +20,21 @@ def schedule(peak: Any, steps: int) -> optax.Schedule:
     """Rises from zero over a sixteenth of the steps, and falls to zero along a cosine."""
     shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 16, steps)
     return lambda count: peak * shape(count)
+
+
+def build(recipe: str, rate: Any, workers: int) -> optax.GradientTransformation:
+    """A named recipe. Left to itself, optax's Muon would give stacked layers to Adam, and be a weaker baseline."""
+    if recipe != "dense_muon":
+        return RECIPES[recipe].build(rate, workers)
+
+    def last_two_axes(params: Any) -> Any:
+        return jax.tree.map(
+            lambda x: optax.contrib.MuonDimensionNumbers(-2, -1) if x.ndim > 1 else None, params
+        )
+
+    options = {"ns_steps": 3, "beta": 0.9, "weight_decay": 0.1, "consistent_rms": 0.2}
+    muon = optax.contrib.muon(rate, muon_weight_dimension_numbers=last_two_axes, **options)
+    return optax.chain(jaxgrad.share(axis_name=AXIS), muon)
 
 
 def loss(task: Task, params: Any, frozen: Any, batch: Any) -> jax.Array:
@@ -46,27 +62,28 @@ def evaluator(task: Task) -> Callable[[Any, Any], tuple[float, float]]:
 
 
 def trainer(
-    task: Task, build: Callable[[Any], Any], *, workers: int, batch_size: int, steps: int
+    task: Task, make: Callable[[Any], Any], *, workers: int, batch_size: int, steps: int
 ) -> Callable[[Any, int], tuple[Any, jax.Array]]:
     """A function from a rate and a seed to the trained parameters and each step's training loss.
 
-    `build` makes the transformation from the rate. Both are traced, so all of a recipe's runs compile once.
+    `make` makes the transformation from the rate. Both are traced, so all of a recipe's runs compile once.
     The seed sets the first parameters and the batches, which are the same for every recipe.
     """
 
     @jax.jit
     @functools.partial(jax.vmap, in_axes=(0, None, None, None, None), axis_name=AXIS)
     def run(key: jax.Array, rate: Any, params: Any, frozen: Any, train: Any) -> Any:
-        tx = build(rate)
+        tx = make(rate)
 
-        def step(carry: Any, key: jax.Array) -> Any:
-            params, state = carry
+        def step(carry: Any, given: Any) -> Any:
+            (params, state), (key, last) = carry, given
             batch = task.draw(train, key, batch_size)
             value, grads = jax.value_and_grad(loss, argnums=1)(task, params, frozen, batch)
-            updates, state = tx.update(grads, state, params)
+            updates, state = tx.update(grads, state, params, flush=last)
             return (optax.apply_updates(params, updates), state), value
 
-        (params, _), losses = jax.lax.scan(step, (params, tx.init(params)), jax.random.split(key, steps))
+        each_step = jax.random.split(key, steps), jnp.arange(steps) == steps - 1
+        (params, _), losses = jax.lax.scan(step, (params, tx.init(params)), each_step)
         return params, losses
 
     data = jax.device_put((task.frozen, task.train))
