@@ -8,7 +8,6 @@ from typing import Any
 from benchmarks.report import markdown
 from benchmarks.study import training
 from benchmarks.study.results import Results
-from benchmarks.study.search import best_rate
 from benchmarks.study.settings import SETTINGS
 from jaxgrad._measure.named import RECIPES
 
@@ -22,41 +21,25 @@ _PAIRS = {
 }
 
 
-_RETUNED = ("shared_rmsprop_delay",)  # The others run at the rate that was tuned for their plain recipe.
+def _rate(plain: str) -> float:
+    return _STUDY.find("tuned", setting="text", recipe=plain)[0]["rate"]
 
 
-def _rate(recipe: str) -> float:
-    found = RESULTS.find("tuned", recipe=recipe) or _STUDY.find(
-        "tuned", setting="text", recipe=_PAIRS.get(recipe, recipe)
-    )
-    return found[0]["rate"]
-
-
-def complete(recipe: str) -> None:
-    """Makes the runs that one recipe still lacks."""
+def complete() -> None:
+    """Runs each variant at the rate that the study has tuned for its plain recipe."""
     task = _TEXT.load()
     evaluate = training.evaluator(task)
+    for recipe, plain in _PAIRS.items():
 
-    def make(rate: Any) -> Any:
-        return RECIPES[recipe].build(training.schedule(rate, _TEXT.steps), _TEXT.workers)
+        def make(rate: Any, recipe: str = recipe) -> Any:
+            return RECIPES[recipe].build(training.schedule(rate, _TEXT.steps), _TEXT.workers)
 
-    train = training.trainer(
-        task, make, workers=_TEXT.workers, batch_size=_TEXT.batch_size, steps=_TEXT.steps
-    )
-
-    def result(rate: float, seed: int) -> dict[str, Any]:
-        if not RESULTS.find("run", **(run := {"recipe": recipe, "rate": rate, "seed": seed})):
-            params, _ = train(rate, seed)
-            parts = ("validation", "test") if recipe in _RETUNED else ("test",)
-            RESULTS.add("run", **run, **{x: round(evaluate(params, getattr(task, x))[0], 5) for x in parts})
-        return RESULTS.find("run", **run)[0]
-
-    if recipe in _RETUNED and not RESULTS.find("tuned", recipe=recipe):
-        RESULTS.add(
-            "tuned", recipe=recipe, rate=best_rate(lambda x: result(x, 0)["validation"], _rate(recipe))
+        train = training.trainer(
+            task, make, workers=_TEXT.workers, batch_size=_TEXT.batch_size, steps=_TEXT.steps
         )
-    for seed in _TEXT.seeds:
-        result(_rate(recipe), seed)
+        for seed in _TEXT.seeds:
+            if not RESULTS.find("run", **(run := {"recipe": recipe, "rate": _rate(plain), "seed": seed})):
+                RESULTS.add("run", **run, test=round(evaluate(train(run["rate"], seed)[0], task.test)[0], 5))
 
 
 def table() -> str:
@@ -69,13 +52,12 @@ def table() -> str:
 
     lines = []
     for recipe, plain in _PAIRS.items():
-        own = mean(RESULTS.find, recipe, _rate(recipe))
+        own = mean(RESULTS.find, recipe, _rate(plain))
         base = mean(functools.partial(_STUDY.find, setting="text"), plain, _rate(plain))
         lines.append([f"`{recipe}`", f"{own:.3f}", f"{base:.3f}", f"{own / base - 1:+.1%}"])
     return markdown(["Recipe", "Test loss", "Without", "Difference"], lines)
 
 
 if __name__ == "__main__":
-    for name in _PAIRS:
-        complete(name)
+    complete()
     print(table())
