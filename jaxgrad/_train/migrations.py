@@ -5,6 +5,7 @@ To change the format, raise `folder.FORMAT_VERSION`, add the step from the last 
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -93,8 +94,33 @@ def _one_state_a_worker(saved: Saved, like: Any) -> Saved:
     return Saved(workers, (*leaves, *(leaf for path, leaf in old.items() if path not in wanted)))
 
 
+def _muloco_by_role(saved: Saved, like: Any) -> Saved:
+    """In format 1, `muloco` gave Muon just the leaves with two axes. One that changes optimizer keeps its momentum."""
+    old = {leaf.path: leaf for leaf in saved.leaves}
+    wanted = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(like)]
+
+    def square(mean: np.ndarray) -> np.ndarray:
+        """At a decay of 0.9, the running mean of noise has a nineteenth of its square."""
+        return np.broadcast_to(19 * np.mean(np.abs(mean) ** 2), mean.shape)
+
+    for path in [path for path in wanted if path not in old]:
+        if found := re.fullmatch(r"(.*inner_states\[')(adam|muon)('\]\.inner_state\[0\]\.)(mu|nu)(.*)", path):
+            start, optimizer, middle, moment, name = found.groups()
+            other = f"{start}{'muon' if optimizer == 'adam' else 'adam'}{middle}"
+            if source := next((x for x in saved.leaves if x.path == f"{other}mu{name}"), None):
+                read = source.read if moment == "mu" else lambda source=source: square(source.read())
+                old[path] = dataclasses.replace(source, path=path, read=read)
+                for each in ("mu", "nu"):
+                    old.pop(f"{other}{each}{name}", None)
+    if old.keys() == {leaf.path for leaf in saved.leaves}:
+        return saved
+    return Saved(saved.workers, (*(old.pop(path) for path in wanted if path in old), *old.values()))
+
+
 # By the version that each starts from.
-MIGRATIONS: dict[int, Migration] = {1: _one_state_a_worker}
+MIGRATIONS: dict[int, Migration] = {
+    1: lambda saved, like: _one_state_a_worker(_muloco_by_role(saved, like), like)
+}
 
 
 def migrate(saved: Saved, version: int, like: Any) -> Saved:

@@ -108,3 +108,29 @@ def test_a_changed_version_is_damage_and_reaches_no_migration(tmp_path):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 0}))
     with pytest.raises(ValueError, match="is damaged"):
         jaxgrad.restore(tmp_path, [0])
+
+
+@pytest.mark.slow
+def test_muloco_resumes_with_the_leaves_that_changed_optimizer(tmp_path, monkeypatch):
+    params = {"embedding": jnp.ones((8, 4)), "layers": jnp.ones((3, 4, 4)), "w": jnp.ones((5, 4))}
+
+    def trainer(matrices):
+        tx = jaxgrad.muloco(0.01, axis_name="workers", every=2, matrices=matrices)
+        return jaxgrad.data_parallel(lambda p, x: x.mean() * sum(jnp.sum(w**2) for w in p.values()), tx, 2)
+
+    init, step = trainer({"embedding": "rc", "layers": "", "w": "rc"})  # As the release chose.
+    before, _ = step(init(params), jnp.ones(2))
+    with monkeypatch.context() as release:
+        release.setattr(folder, "FORMAT_VERSION", 1)
+        jaxgrad.save(tmp_path, before)
+    init, step = trainer("auto")
+    after = jaxgrad.restore(tmp_path, init(params))
+
+    def moments(state, optimizer):
+        return state.opt_state.inner.inner_states[optimizer].inner_state[0]
+
+    np.testing.assert_array_equal(
+        moments(after, "adam").mu["embedding"], moments(before, "muon").mu["embedding"]
+    )
+    np.testing.assert_array_equal(moments(after, "muon").mu["layers"], moments(before, "adam").mu["layers"])
+    assert all(0.9 < x.mean() < 1 for x in step(after, jnp.ones(2))[0].params.values())
