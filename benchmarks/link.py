@@ -19,7 +19,13 @@ def why_unavailable() -> str | None:
     return netns.why_unavailable() or ("it needs two cores" if len(os.sched_getaffinity(0)) < 2 else None)
 
 
-def run_pair(bits_per_second: float | None, module: str, *args: object, round_trip_ms: int = 0) -> Any:
+def run_pair(
+    bits_per_second: float | None,
+    module: str,
+    *args: object,
+    round_trip_ms: int = 0,
+    env: dict[str, str] | None = None,
+) -> Any:
     """Runs a module on two linked machines, and returns the JSON that the first prints last."""
     with netns.two_machines(bits_per_second=bits_per_second, round_trip_ms=round_trip_ms) as machines:
         job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500"}
@@ -27,7 +33,7 @@ def run_pair(bits_per_second: float | None, module: str, *args: object, round_tr
         processes = [
             subprocess.Popen(
                 machine.command(["taskset", "--cpu-list", str(core), *words]),
-                env=os.environ | job | {"RANK": str(rank), "JAX_PLATFORMS": "cpu"},
+                env=os.environ | job | (env or {}) | {"RANK": str(rank), "JAX_PLATFORMS": "cpu"},
                 stdout=subprocess.PIPE,
             )
             for rank, (machine, core) in enumerate(zip(machines, os.sched_getaffinity(0), strict=False))

@@ -21,8 +21,7 @@ def trainer(tx: optax.GradientTransformation) -> Callable[[np.ndarray], Any]:
     """A function that trains on this process's batch, and waits for the result."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("workers",))
     init, step = jaxgrad.data_parallel(functools.partial(mlp.loss, tanh=jnp.tanh), tx, mesh)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # One of them exchanges nothing.
-        state = [init(mlp.weights())]
+    state = [init(mlp.weights())]
 
     def train(batch: np.ndarray) -> None:
         rows = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("workers")), batch)
@@ -33,6 +32,7 @@ def trainer(tx: optax.GradientTransformation) -> Callable[[np.ndarray], Any]:
 
 def main(dense_steps: int) -> None:
     jaxgrad.initialize()
+    warnings.filterwarnings("ignore", "tx exchanges nothing")
     pmean = optax.stateless(lambda grads, _: lax.pmean(grads, "workers"))
     steps = {
         "none": (trainer(jaxgrad.rmsprop(mlp.RATE)), 12),

@@ -1,16 +1,20 @@
 """Steps through `fit` on two machines that are far apart, against the same machines training alone."""
 
 from benchmarks import link, netns
-from benchmarks.overlap_jax import WINDOW
+from benchmarks.mlp import WINDOW
 from benchmarks.report import Row
 
 why_unavailable = netns.why_no_delay
 _RATE = 1e8
+# Otherwise glibc maps a step's temporaries afresh each time, if they are over 32 MB. The peer gets it too.
+KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 def _measure(round_trip_ms: int, **runs: str) -> dict[str, list[list[float]]]:
     """For each run and process, the ms of a step and the examples a second."""
-    found = link.run_pair(_RATE, "benchmarks.overlap_jax", *runs.values(), round_trip_ms=round_trip_ms)
+    found = link.run_pair(
+        _RATE, "benchmarks.overlap_jax", *runs.values(), round_trip_ms=round_trip_ms, env=KEEP_MEMORY
+    )
     return dict(zip(runs, found, strict=True))
 
 

@@ -17,11 +17,11 @@ from jax.experimental import multihost_utils
 
 import jaxgrad
 from benchmarks import mlp
+from benchmarks.mlp import WINDOW
 
 _ON_AXIS: Any = {"axis_name": "workers"}
 _ADAMW = optax.adamw(mlp.RATE)
-_WARM_UP = 8
-WINDOW = 16
+_WARM_UP = 16
 RECIPES = {
     "adamw": _ADAMW,
     "shared_rmsprop": jaxgrad.shared_rmsprop(mlp.RATE, **_ON_AXIS),

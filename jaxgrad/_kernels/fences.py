@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxgrad._dtypes import is_numeric
 from jaxgrad._kernels import platforms
 from jaxgrad._kernels.varying import vary_like, varying_axes
 
@@ -76,6 +77,19 @@ def after(flag: Array, earlier: Array) -> Array:
     """`flag`, but on a CPU not before `earlier` is computed."""
     flag = vary_like(flag, earlier)
     return platforms.choose(cpu=lambda: flag & ~_never(earlier), accelerator=lambda: flag, on=earlier)
+
+
+def mark(tree: Any) -> Array:
+    """A number that is known only once all of a tree's arrays are, leaving out those that may be sharded."""
+    arrays = [x for x in jax.tree.leaves(tree) if is_numeric(x) and jnp.size(x)]
+    firsts = [jnp.asarray(x)[(0,) * jnp.ndim(x)].real for x in arrays if not platforms.may_be_sharded(x)]
+    return _fence.bind(sum((x.astype(np.float32) for x in firsts), jnp.zeros((), np.float32)))[0]
+
+
+def later(tree: T, mark: Array) -> T:
+    """The arrays, but on a CPU not before `mark`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(_fence.bind(mark, *leaves)[1:]) if leaves else tree
 
 
 def joined(parts: Sequence[Array]) -> Array:

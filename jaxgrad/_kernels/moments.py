@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 def read(params: Any, grads: Any) -> tuple[Any, Any, Array]:
     """Both, before the parameters are `added` to, and the gradient's norm. All else that reads them is done by then."""
-    norm = jnp.sqrt(sum((square(x) for x in jax.tree.leaves(grads)), jnp.zeros((), jnp.float32)))
-    return *stored((params, grads), norm), norm
+    squares = jax.tree.map(square, grads)
+    norm = jnp.sqrt(sum(jax.tree.leaves(squares), jnp.zeros((), jnp.float32)))
+    # Leaf by leaf, so that each gradient can be used up before the next is made.
+    return stored(params, norm), jax.tree.map(stored, grads, squares), norm
 
 
 def added(param: Array, update: Any) -> Array:

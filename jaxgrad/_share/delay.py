@@ -10,6 +10,7 @@ from jax import Array
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_zeros, widen
 from jaxgrad._kernels.conditional import when
+from jaxgrad._kernels.fences import mark
 from jaxgrad._kernels.moments import in_place
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share.sharing import Sharing
@@ -42,8 +43,9 @@ def init(sharing: Sharing, params: Any, *, lead: bool) -> DelayState:
 
 def arrive(sharing: Sharing, updates: Any, state: DelayState) -> tuple[Any, DelayState, Any]:
     """The mean of what was pending, in the dtypes of `updates`. What is made of those then takes its place."""
-    out, exchange = _shared(sharing, updates, state.pending, state.exchange)
-    out, exchange, updates = in_place((out, exchange, updates), exchange.update_norm)
+    out, exchange = _shared(sharing, updates, state.pending, state.exchange, beside := mark(updates))
+    done = beside if exchange.update_norm is None else beside + exchange.update_norm
+    updates = jax.tree.map(lambda x: in_place(x, done), updates)
     return out, state._replace(exchange=exchange), updates
 
 
@@ -73,11 +75,11 @@ def leave(
     return out, jax.tree.map(vary_like, cast_like(new, state), state)
 
 
-def _shared(sharing: Sharing, like: Any, pending: Any, exchange: Any) -> tuple[Any, Any]:
+def _shared(sharing: Sharing, like: Any, pending: Any, exchange: Any, beside: Any = None) -> tuple[Any, Any]:
     def as_given(x: Any, waited: Any) -> Any:
         return narrow(waited, jax.typeof(x).dtype, saturate=True) if is_numeric(x) else x
 
-    return sharing.run(jax.tree.map(as_given, like, pending), exchange)
+    return sharing.run(jax.tree.map(as_given, like, pending), exchange, beside=beside)
 
 
 def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[Any, DelayState]:

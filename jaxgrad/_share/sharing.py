@@ -13,6 +13,7 @@ from jaxgrad._compress.receive import receive
 from jaxgrad._compress.rules import Rules
 from jaxgrad._compress.send import Turn, relay, send
 from jaxgrad._compress.state import CompressorState, init_state
+from jaxgrad._kernels.fences import later, mark
 from jaxgrad._kernels.sharded import specs_of, with_auto_axes
 from jaxgrad._share import axes
 from jaxgrad._share.exchange import exchange
@@ -51,22 +52,30 @@ class Sharing:
         gain: Array | None = None,
         active: Any = True,
         draft: Any = None,
+        beside: Array | None = None,
     ) -> tuple[Any, CompressorState]:
-        """The workers' mean and the next state. `draft`, if given, equals `updates`: see `intake.take_in`."""
-        return self._jitted(updates, state, gain, None if active is True else active, draft)
+        """The workers' mean and the next state. `draft`, if given, equals `updates`: see `intake.take_in`.
+
+        `beside` is the `mark` of work to run during the exchange. A CPU would otherwise give that work the buffers of
+        what follows the exchange, and so make it wait. The new `update_norm` then marks the end of reading `updates`.
+        """
+        return self._jitted(updates, state, gain, None if active is True else active, draft, beside)
 
     def _run(
-        self, updates: Any, state: CompressorState, gain: Any, active: Any, draft: Any
+        self, updates: Any, state: CompressorState, gain: Any, active: Any, draft: Any, beside: Array | None
     ) -> tuple[Any, CompressorState]:
         workers = axes.worker_count(self._axis_name)
         turn = Turn(lax.axis_index(self._axis_name), gain, True if active is None else active, self._mean)
 
         plan = self._plan(updates, workers, state.residual)
         message, held = send(plan, updates, state, turn, draft)
-        messages = exchange(plan, message, self._axis_name)
+        messages, sent = exchange(plan, message, self._axis_name), message
         message, held = relay(messages, held)
         messages |= exchange(plan, message, self._axis_name, second=True)
-        return receive(plan, messages, held, updates, state, turn)
+        if beside is None:
+            return receive(plan, messages, held, updates, state, turn)
+        out, state = receive(plan, later(messages, beside), held, updates, state, turn)
+        return out, state._replace(update_norm=later(state.update_norm, mark(sent)))
 
     def _plan(self, tree: Any, workers: int | None, residual: Any = None) -> Plan:
         rules, method = self._choose(workers or 1)

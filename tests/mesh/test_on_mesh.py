@@ -87,7 +87,9 @@ def marked(names, *quick):
 @pytest.mark.parametrize("name", marked(IN_PLACE, "dense", "best_of"))
 def test_schemes_that_leave_each_shard_in_its_place(name):
     sent = compare(IN_PLACE[name], make_mesh())
-    assert sent.inside_worker(AXIS) < 2000
+    assert (
+        sent.inside_worker(AXIS) < 3000
+    )  # The smallest payload of a matrix has 2,048 bytes, and there are two.
 
 
 @pytest.mark.parametrize("name", marked(OTHERS))

@@ -12,7 +12,7 @@ import optax
 import jaxgrad
 from tests.train.problem import EachStep
 
-BATCHES, STOP = 60, 45
+BATCHES, STOP = 130, 120  # Up to 64 steps are agreed before any speed is known.
 
 
 def main(folder):
@@ -21,14 +21,14 @@ def main(folder):
 
     def watch(number):
         seen.append(int(number))
-        time.sleep(0.02 + 0.1 * rank)
+        time.sleep(0.01 + 0.05 * rank)
 
     def loss_fn(w, batch):
         jax.debug.callback(watch, batch[0])
         return w * 0 + batch.mean()
 
     init, step = jaxgrad.data_parallel(loss_fn, jaxgrad.local_steps(optax.sgd(0.1), 15, axis_name="workers"))
-    batches = [np.full(2, 100 * rank + i, "f4") for i in range(BATCHES)]
+    batches = [np.full(2, 1000 * rank + i, "f4") for i in range(BATCHES)]
     listeners = [jaxgrad.Checkpoint(folder / "run"), EachStep(losses.append)]
     options = {"listeners": listeners, "progress": False, "balance": True}
     jaxgrad.fit(step, init(0.0), batches, steps=STOP, **options)

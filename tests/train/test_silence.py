@@ -78,6 +78,6 @@ def test_a_slow_process_sits_out_steps_and_still_trains_on_every_batch_once(tmp_
         tmp_path,
     )
     fast, slow = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert (fast["seen"], slow["seen"]) == (list(range(BATCHES)), list(range(100, 100 + BATCHES)))
+    assert (fast["seen"], slow["seen"]) == (list(range(BATCHES)), list(range(1000, 1000 + BATCHES)))
     assert slow["at stop"] < fast["at stop"] == STOP
-    assert fast["losses"] == slow["losses"] and fast["losses"][:2] == [50, 51]
+    assert fast["losses"] == slow["losses"] and fast["losses"][:2] == [500, 501]
