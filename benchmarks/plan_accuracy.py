@@ -12,15 +12,10 @@ import time
 from typing import Any
 
 from benchmarks import mlp
-from benchmarks.link import run_pair
-from benchmarks.overlap import KEEP_MEMORY, why_unavailable
+from benchmarks.link import run_pair, why_unavailable
 
-# The rate, the round trip in ms, and the recipes.
-_NEAR, _FAR = (
-    ("dense", "quantize", "random_k", "shared_rmsprop"),
-    ("dense", "shared_rmsprop", "shared_rmsprop_delay"),
-)
-LINKS = {"100 Mbit/s": (1e8, 0, _NEAR), "1 Gbit/s": (1e9, 0, _NEAR), "100 Mbit/s, 50 ms": (1e8, 50, _FAR)}
+LINKS = {"100 Mbit/s": 1e8, "1 Gbit/s": 1e9}
+RECIPES = ("dense", "quantize", "random_k", "shared_rmsprop")
 SECONDS_FOR_EACH = 1.5
 
 
@@ -47,14 +42,12 @@ def work(link: str) -> dict[str, Any]:
             data = batches[number % len(batches), : mlp.BATCH * mesh.size]
             batch = jax.make_array_from_callback(data.shape, rows, data.__getitem__)
             start = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, batch, average=False))
+            state, _ = jax.block_until_ready(step(state, batch))
             times.append(time.perf_counter() - start)
         return statistics.median(times[2:])
 
     alone = step_time(jaxgrad.rmsprop(1e-4, momentum=0.9), jax.local_devices(), 20)
-    rate, round_trip, recipes = LINKS[link]
-    given = {"bandwidth": f"{rate / 1e6:g}Mbit", "latency": round_trip / 2000, "compute_time": alone}
-    plan = jaxgrad.plan(params, workers=2, recipes=recipes, **given)
+    plan = jaxgrad.plan(params, workers=2, bandwidth=link, compute_time=alone, recipes=RECIPES)
     results = {}
     for option in plan.options:
         tx = eval(option.code, {"jaxgrad": jaxgrad, "optax": optax, "lr": 1e-4})
@@ -69,9 +62,7 @@ def main() -> None:
     print("| Link | Recipe | Predicted, ms | Measured, ms | Error |\n| --- | --- | --: | --: | --: |")
     notes = []
     for link in LINKS:
-        results = run_pair(
-            LINKS[link][0], "benchmarks.plan_accuracy", link, round_trip_ms=LINKS[link][1], env=KEEP_MEMORY
-        )
+        results = run_pair(LINKS[link], "benchmarks.plan_accuracy", link)
         times = results["recipes"]
         for name, (predicted, measured) in times.items():
             error = predicted / measured - 1

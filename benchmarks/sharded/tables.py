@@ -79,7 +79,7 @@ def _measured(program: Any, seconds: float) -> _Figures:
 
 
 def _row(name: str, model: Llama, shape: tuple[int, int], length: int, target: str) -> str:
-    devices = jax.devices() if target == "CPU" else compilers._devices(target, shape[0] * shape[1])
+    devices = jax.devices() if target == "CPU" else compilers.described_devices(target, shape[0] * shape[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, shape), (_WORKERS, _FSDP))
     recipe = jaxgrad.shared_rmsprop(1e-3, axis_name=_WORKERS)
     dense, ours = (_measured(*compiled(model, mesh, length, tx)) for tx in (None, recipe))

@@ -54,9 +54,6 @@ def initialize(*, timeout: float = 300, peer_timeout: float | None = None) -> No
     }
     place, watch = find_place(os.environ), None
     if place:
-        # XLA on CPU has a thread for each core, and a delayed exchange needs one beside the gradient's.
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        os.environ.setdefault("PJRT_NPROC", os.environ.get("NPROC") or str(max(cores, 2)))
         _connect(place, timeout, timeouts)
         watch = peers.Watch(place.rank, _introduce(place), peer_timeout)
         watch.start()

@@ -89,9 +89,9 @@ def plan(
             "latency_time": latency_seconds * hops_per_step(recipe, leaves, workers),
             "transfer_time": transfer_time(sent, bits_per_second),
         }
-        # A window's exchange is conditional, and only a CPU runs that beside other work.
-        overlaps = recipe.delay and (recipe.every == 1 or jax.default_backend() == "cpu")
-        overlap = overlaps * _BEFORE_THE_OPTIMIZER * compute_seconds * recipe.fragments / recipe.every
+        # No compiler runs a window's conditional exchange beside other work, and the CPU's runs none so.
+        overlaps = recipe.delay and recipe.every == 1 and jax.default_backend() != "cpu"
+        overlap = overlaps * _BEFORE_THE_OPTIMIZER * compute_seconds
         waiting = max(parts["latency_time"] + parts["transfer_time"] - overlap, 0)
         options.append(
             Option(

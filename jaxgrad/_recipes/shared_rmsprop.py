@@ -72,9 +72,9 @@ def shared_rmsprop(
         mask: Which leaves decay, as in `optax.adamw`: a tree of booleans that is a prefix of the parameters, or a
             function from the parameters to one. By default all do.
         method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers.
-        delay: 1 runs each step's exchange beside the next gradient. Meanwhile each worker runs ahead of the common
-            model by its part of what has not come back, so the workers' parameters differ until `flush=True`. It
-            holds two more copies of the model.
+        delay: 1 lets an accelerator run each step's exchange beside the next gradient. Meanwhile each worker runs
+            ahead of the common model by a part of what has not come back, so the workers' parameters differ until
+            `flush=True`. It holds two more copies of the model.
 
     Returns:
         A transformation whose output is `share` of each worker's `−learning_rate · g / sqrt(v + eps)`, less

@@ -56,8 +56,8 @@ class Sharing:
     ) -> tuple[Any, CompressorState]:
         """The workers' mean and the next state. `draft`, if given, equals `updates`: see `intake.take_in`.
 
-        `beside` is the `mark` of work to run during the exchange. A CPU would otherwise give that work the buffers of
-        what follows the exchange, and so make it wait. The new `update_norm` then marks the end of reading `updates`.
+        `beside` is the `mark` of work that a CPU finishes before it decodes, so that the two share their buffers.
+        The new `update_norm` then marks the end of reading `updates`.
         """
         return self._jitted(updates, state, gain, None if active is True else active, draft, beside)
 

@@ -58,8 +58,8 @@ def local_steps(
         method: As for `share`.
         fragments: Exchanges one of so many parts of the model at a time, evenly spaced through the window, which
             divides the peak bytes by as much. The largest leaves are cut, and `outer` sees each part apart.
-        delay: Merges a move so many steps after it was taken, fewer than `every`. The exchange then runs beside that
-            step's gradient, and each worker keeps the steps that it took meanwhile.
+        delay: Merges a move so many steps after it was taken, fewer than `every`. The exchange then needs nothing of
+            that step's gradient, and each worker keeps the steps that it took meanwhile.
 
     Returns:
         A transformation whose output within a window is `inner`'s. At its end, with `Δ` the mean of the workers'

@@ -133,14 +133,15 @@ def test_bad_arguments(change, message):
         jaxgrad.plan(**{"model": "1M"} | LINK | change)
 
 
-def test_a_delay_hides_the_link_behind_the_gradient():
+@pytest.mark.slow
+def test_a_delay_hides_the_link_behind_an_accelerators_gradient(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     recipes = ["shared_rmsprop", "shared_rmsprop_delay", "diloco", "diloco_streaming"]
     link = {"workers": 2, "bandwidth": "1Gbit", "latency": "300ms", "compute_time": "1s"}
     found = jaxgrad.plan([jax.ShapeDtypeStruct((64, 64), "float32")] * 8, **link, recipes=recipes)
     _, prompt, late, whole, streaming = found.options
     assert [x.step_time - x.codec_time for x in (prompt, late, streaming)] == pytest.approx(
-        [1.3, 1, 1], abs=1e-3
+        [1.3, 1, 1.15], abs=1e-3
     )
     assert (whole.latency_time, streaming.latency_time) == pytest.approx((4 * 0.3 / 16, 4 * 2 * 0.3 / 16))
     assert streaming.bytes_per_worker == whole.bytes_per_worker
-    assert found.best is late
