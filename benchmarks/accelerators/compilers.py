@@ -28,7 +28,8 @@ class Compiled:
     slow: dict[str, int]
 
 
-def _devices(target: str, count: int) -> list[Any]:
+def described_devices(target: str, count: int) -> list[Any]:
+    """Devices of `"H100"` or `"v5e"` that are enough to compile for."""
     if target == "H100":
         description = _H100.read_text(encoding="utf-8")
         return topologies.get_topology_desc(
@@ -45,7 +46,7 @@ def _estimate_us(target: str, text: str) -> float:
 
 def compile_for(target: str, tx: optax.GradientTransformation, params: Any, workers: int) -> Compiled:
     """Compiles for `"H100"` or `"v5e"`. The time includes tracing, with nothing cached."""
-    mesh = jax.sharding.Mesh(np.array(_devices(target, workers)), (programs.AXIS,))
+    mesh = jax.sharding.Mesh(np.array(described_devices(target, workers)), (programs.AXIS,))
     function, shapes = programs.step(tx, params, mesh, mapped=workers > 1)
     jax.clear_caches()
     start = time.perf_counter()

@@ -65,7 +65,7 @@ def update(params: Any, mesh: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _line(name: str, shards: int) -> list[str]:
-    mesh = Mesh(np.reshape(compilers._devices("H100", 4 * shards), (4, shards)), (WORKERS, FSDP))
+    mesh = Mesh(np.reshape(compilers.described_devices("H100", 4 * shards), (4, shards)), (WORKERS, FSDP))
     params = MODELS[name](mesh, FSDP)
     (state, arithmetic), (step, arguments) = shares(params), update(params, mesh)
     jax.clear_caches()

@@ -42,7 +42,7 @@ def share(
             `"all_to_all"` for traffic that stays flat, at the price of a second compression. `"auto"` picks
             one of the first two for each leaf.
         delay: 1 returns the mean of the last call's input, so that an accelerator can exchange it beside the next
-            gradient. It holds one more copy of the model, and `update(..., flush=True)` also delivers that call's own input.
+            gradient. It holds one more copy of the model. `update(..., flush=True)` delivers its own input too.
 
     Returns:
         A transformation whose output on `n` workers is `Σ C(xᵢ) / n`, for a compressor `C`. With weights, each `xᵢ`

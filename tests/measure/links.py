@@ -57,7 +57,7 @@ def figures(name, devices):
 
 
 if __name__ == "__main__":
-    from benchmarks.accelerators.compilers import _devices
+    from benchmarks.accelerators.compilers import described_devices
 
-    h100s = _devices("H100", 8)
+    h100s = described_devices("H100", 8)
     print(json.dumps({name: figures(name, h100s) for name in BY_HAND}))

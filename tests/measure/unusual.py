@@ -55,6 +55,6 @@ def sent_on_cpu():
 
 
 if __name__ == "__main__":
-    from benchmarks.accelerators.compilers import _devices
+    from benchmarks.accelerators.compilers import described_devices
 
-    print(sent(_devices("H100", 8), _BOTH))
+    print(sent(described_devices("H100", 8), _BOTH))
