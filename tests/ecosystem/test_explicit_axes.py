@@ -61,6 +61,7 @@ def test_with_only_the_workers_mapped_the_whole_leaf_is_compressed(axis_type):
     np.testing.assert_allclose(np.asarray(shared(jg.top_k(1), mesh, {AXIS})(x))[0], largest(X).mean(axis=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh_is_set", [True, False])
 @pytest.mark.parametrize("compressor", [jg.top_k(3), jg.best_of(2), jg.quantize(4), jg.low_rank(1)])
 def test_a_compressor_takes_a_leaf_on_explicit_axes(compressor, mesh_is_set):

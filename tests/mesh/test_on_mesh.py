@@ -84,7 +84,7 @@ def marked(names, *quick):
     return [name if name in quick else pytest.param(name, marks=slow) for name in names]
 
 
-@pytest.mark.parametrize("name", marked(IN_PLACE, "dense", "best_of"))
+@pytest.mark.parametrize("name", marked(IN_PLACE, "dense"))
 def test_schemes_that_leave_each_shard_in_its_place(name):
     sent = compare(IN_PLACE[name], make_mesh())
     assert (
@@ -108,6 +108,7 @@ def test_a_worker_sends_its_payload_once(method, workers):
     assert sent.between_workers(AXIS) == pytest.approx(copies * 256 * 768 / 8, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_payload_that_every_device_has_is_sent_in_parts():
     sent = compare(share(jg.random_k(1000)), make_mesh(), {"w": (64, 64)}, {"w": P("a", "b")})
     assert sent.between_workers(AXIS) == pytest.approx(4000, rel=0.01)
@@ -123,6 +124,7 @@ def test_vmap_over_a_sharded_axis_sends_only_payloads(kind):
     assert 0 < jg.traffic(jax.jit(update), *arguments).bytes_per_worker < 1.5 * 4 * 512 * 512 / 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressor", [jg.top_k(density=0.1), jg.threshold(1.0), jg.random_k(density=0.1)])
 def test_a_leaf_too_large_to_index_goes_in_parts(compressor, monkeypatch):
     x = normal(0, {"w": (2, 3, 100)})["w"]

@@ -72,6 +72,7 @@ def test_two_lines_give_the_dense_steps_results(kind, axes):
     assert lies_as(params["layers"], SPECS["layers"], mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_state_is_sharded_however_init_is_called(kind):
     mesh = two_by_two(kind)
@@ -83,6 +84,7 @@ def test_the_state_is_sharded_however_init_is_called(kind):
         assert lies_as(residual["head"], P(AXIS), mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_local_steps_take_parameters_with_a_worker_axis(kind):
     mesh, local = two_by_two(kind), jg.local_steps(optax.sgd(0.1), 1, **ON_AXIS)

@@ -24,6 +24,7 @@ def test_every_saved_value_comes_back(name):
     assert not trajectory.differences(trajectory.digests(leaves), expected, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.SHARDED)
 def test_each_devices_state_comes_back_as_its_shard(name):
     _, forms, saved = trajectory.read(f"{name}-saved", runs.VALUES)
@@ -56,6 +57,7 @@ def test_a_sharded_run_goes_on_alike_with_whole_parameters(name):
     assert sharded["['losses']"].mean() < 1.05 * released["['losses']"].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.SHARDED)
 def test_a_sharded_run_opens_on_one_device(name):
     init, _ = jaxgrad.data_parallel(runs.loss_fn, runs.RUNS[name](), 1)

@@ -18,6 +18,7 @@ WEIGHTS = np.float32([[1, 0, 3], [2, 2, 1], [0, 0, 0], [1, 5, 1], [1, 1, 1]])
 SPARSE = jg.error_feedback(jg.best_of(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compressor", "method"),
     [
@@ -54,7 +55,8 @@ def test_a_nan_shows_a_step_later_and_is_not_kept():
     assert [np.isnan(x).any() for x in outputs] == [False, True, False]
 
 
-@pytest.mark.parametrize("recipe", [jg.shared_rmsprop, pytest.param(jg.shared_soap, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [jg.shared_rmsprop, jg.shared_soap])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_workers_run_ahead_of_one_model_and_meet_at_a_flush(recipe, dtype):
     team = Team(recipe(0.1, axis_name=AXIS, delay=1), PARAMS.astype(dtype), WORKERS)
@@ -73,6 +75,7 @@ def test_workers_run_ahead_of_one_model_and_meet_at_a_flush(recipe, dtype):
 STREAMING = {"every": 4, "fragments": 2, "delay": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "overlaps"),
     [

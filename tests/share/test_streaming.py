@@ -46,6 +46,7 @@ def reference(owner, grads, weights, fragments, delay):
     return history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fragments", "delay", "how"), [(2, 0, "vmap"), (1, 1, "shard_map"), (3, 2, "shard_map")]
 )
@@ -69,6 +70,7 @@ def test_each_fragment_is_merged_in_its_turn(fragments, delay, how):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [[(32, 64, 64), (1000, 64), (64,)], [(64, 64)] * 12 + [(64,)] * 12])
 def test_the_peak_falls_by_the_number_of_fragments(shapes):
     tx = jg.local_steps(optax.sgd(1.0), 8, axis_name=AXIS, fragments=4, delay=1)

@@ -147,9 +147,8 @@ def test_sharded_parameters_and_state_take_one_part_a_device():
     assert state.opt_state[0].trace["w"].addressable_data(0).shape == (1, 2)
 
 
-@pytest.mark.parametrize(
-    "inner", [optax.sgd(1.0), pytest.param(optax.contrib.muon(1.0), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("inner", [optax.sgd(1.0), optax.contrib.muon(1.0)])
 def test_sharding_the_parameters_changes_no_result(inner):
     def linear(w, batch):
         return jnp.sum(w * batch.mean(0))
@@ -166,6 +165,7 @@ def test_sharding_the_parameters_changes_no_result(inner):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["two levels", "sharded", "sharded, workers last"])
 def test_the_loss_runs_on_each_device_and_may_use_their_axes(layout):
     options = LAYOUTS[layout]()
@@ -182,6 +182,7 @@ def test_the_loss_runs_on_each_device_and_may_use_their_axes(layout):
     np.testing.assert_allclose(sums, batch["y"].sum() / 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_collective", [False, True])
 def test_a_device_computes_only_its_own_number_of_examples(has_collective):
     sizes = []
@@ -200,6 +201,7 @@ def test_a_device_computes_only_its_own_number_of_examples(has_collective):
     assert sorted(sizes) == ([3, 3, 4, 4] if has_collective else [3, 4])
 
 
+@pytest.mark.slow
 def test_health_counts_all_the_shards_of_a_worker():
     class Reading(jaxgrad.Listener):
         def on_step(self, report):
@@ -302,6 +304,7 @@ def test_unreplicate_takes_keys_numpy_arrays_and_scalars():
     assert (tree[1].tolist(), tree[2]) == ([0, 1], 7)
 
 
+@pytest.mark.slow
 def test_weight_decay_does_not_copy_a_large_parameter():
     tx = jaxgrad.shared_rmsprop(0.1, axis_name="workers")
     init, step = jaxgrad.data_parallel(lambda w, x: jnp.mean((x @ w) ** 2), tx, 2)
