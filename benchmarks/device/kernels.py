@@ -52,7 +52,7 @@ def _among(workers: int) -> Iterator[None]:
 
     with (
         mock.patch.object(axes, "worker_count", lambda _: workers),
-        mock.patch.object(exchange, "_carry", carry),
+        mock.patch.object(exchange, "_carried", carry),
     ):
         yield
 

@@ -16,14 +16,14 @@ LEAF = jax.ShapeDtypeStruct((256, 512), jnp.float32)
 LAPS = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1}
 
 
-def lower(tx, workers):
+def lower(tx, workers, **extra):
     @jax.shard_map(
         mesh=Mesh(np.array(jax.devices()[:workers]), ("workers",)),
         out_specs=P("workers"),
         in_specs=P("workers"),
     )
     def step(*stacked):
-        return jax.tree.map(lambda x: x[None], tx.update(*jax.tree.map(lambda x: x[0], stacked)))
+        return jax.tree.map(lambda x: x[None], tx.update(*jax.tree.map(lambda x: x[0], stacked), **extra))
 
     arguments = (LEAF, jax.eval_shape(tx.init, LEAF), LEAF)
     return jax.jit(step).lower(
@@ -35,7 +35,11 @@ def lower(tx, workers):
 @pytest.mark.parametrize("workers", [2, 8])
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_the_line_of_code_sends_what_plan_says(recipe, workers):
-    written = lower(eval(recipe.code(workers), {"jaxgrad": jaxgrad, "optax": optax, "lr": 0.01}), workers)
+    # As `fit` does. With a delay, the weights are summed in another step, which `plan` leaves out.
+    extra = {"weight": 1.0} if recipe.every > 1 and not recipe.delay else {}
+    written = lower(
+        eval(recipe.code(workers), {"jaxgrad": jaxgrad, "optax": optax, "lr": 0.01}), workers, **extra
+    )
     report = jaxgrad.traffic(written)
     in_a_long_run = recipe.mean_bytes(report, 10**9)
     assert bytes_per_step(recipe, [LEAF], workers) == pytest.approx(in_a_long_run, rel=0.06)
