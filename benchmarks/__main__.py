@@ -31,12 +31,7 @@ def _processor() -> str:
     return f"{os.cpu_count()} cores of {names[0] if names else platform.processor()}"
 
 
-def _accelerators() -> str | None:
-    if reason := environment.why_unavailable():
-        print(f"Skipped the accelerators: {reason}.", file=sys.stderr)
-        return None
-    environment.install()
-
+def _accelerators() -> str:
     def table(target: str) -> str:
         text = environment.run("-m", "benchmarks.accelerators.tables", target)
         return f"For the {target}, compiled on {_processor()} with jax {version('jax')}:\n\n{text}"
@@ -45,34 +40,35 @@ def _accelerators() -> str | None:
     return f"{table('H100')}\n{table('v5e') if environment.install_libtpu() else refused}"
 
 
-def _sharded() -> str | None:
-    if reason := environment.why_unavailable():
-        print(f"Skipped the sharded models: {reason}.", file=sys.stderr)
-        return None
-    environment.install()
+def _sharded() -> str:
     from benchmarks.sharded.tables import HEAD
 
     rows = "".join(environment.run("-m", "benchmarks.sharded.tables", target) for target in ("CPU", "H100"))
     return f"{report.markdown(HEAD, [])}\n{rows}\nCompiled on {_processor()} with jax {version('jax')}."
 
 
-def _soap() -> str | None:
-    if reason := environment.why_unavailable():
-        print(f"Skipped SOAP: {reason}.", file=sys.stderr)
-        return None
-    environment.install()
+def _soap() -> str:
     text = environment.run("-m", "benchmarks.accelerators.soap")
     return f"{text}\nCompiled on {_processor()} with jax {version('jax')}."
 
 
+# The sections that run in the compilers' own environment.
+_COMPILED = {
+    "accelerators": ("the accelerators", _accelerators),
+    "sharded": ("the sharded models", _sharded),
+    "soap": ("SOAP", _soap),
+}
+
+
 def _measure(section: str) -> str | None:
     """One section's table and where it was measured, or None if it cannot run here."""
-    if section == "accelerators":
-        return _accelerators()
-    if section == "soap":
-        return _soap()
-    if section == "sharded":
-        return _sharded()
+    if section in _COMPILED:
+        title, table = _COMPILED[section]
+        if reason := environment.why_unavailable():
+            print(f"Skipped {title}: {reason}.", file=sys.stderr)
+            return None
+        environment.install()
+        return table()
     import jax
 
     if section == "scaling":

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxgrad._share.axes import names
+from jaxgrad._share.axes import EXCHANGES, names
 
 # What is known of a value: the names of the axes along which it may differ, and these two marks.
 Marks = frozenset[Hashable]
@@ -17,7 +17,6 @@ EXCHANGED = object()  # and on one that has been exchanged.
 _ROOM = object()  # See `conditional.spare`.
 
 _SAME_FOR_ALL = ("psum", "pmax", "pmin", "all_gather")
-_MOVES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
 _ONE_FOR_ONE = ("optimization_barrier", "fence")
 
 
@@ -53,9 +52,9 @@ def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
         return [every - set(axes) | ({EXCHANGED} if GRADIENT in every else set())]
     if params.get("name") == "only_room":
         return [every | {_ROOM}]
-    if kind.startswith((*_SAME_FOR_ALL, *_MOVES, "axis_index")):
+    if kind.startswith((*_SAME_FOR_ALL, *EXCHANGES, "axis_index")):
         axes = frozenset(names(params.get("axis_name", params.get("axes"))))
-        every |= {EXCHANGED} if GRADIENT in every and kind.startswith(_MOVES) else set()
+        every |= {EXCHANGED} if GRADIENT in every and kind.startswith(EXCHANGES) else set()
         return [every - axes if kind.startswith(_SAME_FOR_ALL) else every | axes] * count
     if kind in _ONE_FOR_ONE:
         return inputs

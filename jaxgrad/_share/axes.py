@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxgrad._dtypes import is_numeric
 from jaxgrad._kernels.varying import varying_axes
 
-_EXCHANGES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
+EXCHANGES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
 
 
 def names(axis_name: Hashable) -> tuple[Hashable, ...]:
@@ -61,10 +61,10 @@ def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict
 
 def holds_collective(jaxpr: Any) -> bool:
     """Whether a traced function waits for other devices."""
-    return bool(exchanged_over(jaxpr, (*_EXCHANGES, "pmax", "pmin", "pbroadcast", "ragged_all_to_all")))
+    return bool(exchanged_over(jaxpr, (*EXCHANGES, "pmax", "pmin", "pbroadcast", "ragged_all_to_all")))
 
 
-def exchanged_over(jaxpr: Any, kinds: tuple[str, ...] = _EXCHANGES) -> tuple[Hashable, ...]:
+def exchanged_over(jaxpr: Any, kinds: tuple[str, ...] = EXCHANGES) -> tuple[Hashable, ...]:
     """The axes, bound outside it, over which a traced function exchanges values."""
     found: dict[Hashable, None] = {}
     for equation in jaxpr.eqns:

@@ -71,10 +71,9 @@ class Call:
         names = tuple(dict.fromkeys(self.axis_names + over))
         return (total_weight(weight, names) if names else weight) != 0
 
-    def run_if(self, active: Any, updates: Any, state: Any = None) -> tuple[Any, Any]:
+    def run_if(self, active: Any, updates: Any) -> tuple[Any, Any]:
         """Runs the update, or else costs next to nothing and returns zeros and the old state."""
-        state = self._state if state is None else state
-        return when(active, lambda carry: self.run(updates, carry[1]), (self.like_output(), state))
+        return when(active, lambda carry: self.run(updates, carry[1]), (self.like_output(), self._state))
 
     def run_if_weighted(self, updates: Any, *, over: tuple[Hashable, ...] = ()) -> Any:
         """As `run_if` it `is_active`, by a selection that fuses with an elementwise update."""
