@@ -51,7 +51,7 @@ def main(workers: int) -> Any:
             print(f"step {i}: loss {np.mean(np.asarray(loss)):.4f}")
 
     # Each worker has its own statistics. They are averaged here, once, and do not travel on every step.
-    batch_stats = jax.tree.map(lambda leaf: np.asarray(leaf).mean(axis=0), state.batch_stats)
+    batch_stats = jaxgrad.unreplicate(state.batch_stats, average=True)
     variables = {"params": jaxgrad.unreplicate(state.params), "batch_stats": batch_stats}
     x = rng.normal(size=(256, 32))
     print(f"held out: loss {np.mean((model.apply(variables, x, train=False) - np.tanh(x)) ** 2):.4f}")

@@ -25,11 +25,11 @@ def applying(
         updates, new = inner.update(grads, state[0], params, **constants, **extra)
         return jax.tree.map(added, params, updates), (new, norm)
 
-    def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any) -> tuple[Any, Any]:
+    def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any, value: Any = jnp.nan) -> Any:
         # With no open window, a call of `tx` could still move the parameters, by momentum or a residual.
         if (is_open := open_window(state)) is None:
             return params, state
-        flushed = update(grads, state, params, weight=0.0, flush=True)
+        flushed = update(grads, state, params, weight=0.0, flush=True, value=value)
         return select(is_open & jnp.asarray(flush, bool), flushed, (params, state))
 
     chosen: Any = end_window if only_flush else update

@@ -1,6 +1,8 @@
 """How a batch is divided among devices."""
 
 import dataclasses
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxgrad._train.replicate import is_key
+from jaxgrad._train.replicate import is_key, through_key_data
 
 
 @jax.tree_util.register_dataclass
@@ -45,15 +47,25 @@ def own_copy(batch: Any) -> Any:
     def copy(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
-        array = np.asarray(leaf)
+        if isinstance(leaf, Mapping):  # One that is no pytree, such as a tokenizer's `BatchEncoding`.
+            return jax.tree.map_with_path(lambda inner, x: copy(path + inner, x), dict(leaf))
+        array = _as_numpy(leaf)
         if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
             raise TypeError(
                 f"A batch holds only numeric arrays, but batch{jax.tree_util.keystr(path)} is a "
                 f"{type(leaf).__name__} of dtype {array.dtype}. Leave it out, or encode it."
             )
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
 
     return jax.tree.map_with_path(copy, batch)
+
+
+def _as_numpy(leaf: Any) -> np.ndarray:
+    if "torch" not in sys.modules or not isinstance(leaf, sys.modules["torch"].Tensor):
+        return np.asarray(leaf)
+    if leaf.is_floating_point() and leaf.itemsize < 4:  # PyTorch hands NumPy neither bfloat16 nor float8.
+        return leaf.float().numpy(force=True).astype(str(leaf.dtype).removeprefix("torch."))
+    return leaf.numpy(force=True)
 
 
 def place(batch: Any, sizes: dict[int, int], mesh: Mesh) -> Any:
@@ -81,7 +93,7 @@ def place(batch: Any, sizes: dict[int, int], mesh: Mesh) -> Any:
 
     def place_leaf(leaf: Any) -> jax.Array:
         if is_key(leaf):
-            raise TypeError("Put random keys in a batch as jax.random.key_data(keys), or pass a key to init.")
+            return through_key_data(place_leaf, leaf)
         leaf = np.asarray(leaf)
         if not leaf.ndim:
             return jax.make_array_from_callback((), whole, lambda _: leaf)

@@ -48,17 +48,22 @@ def data_parallel(
 
     `init(params, *, model_state=None, key=None)` returns a `TrainState`.
 
-    `step(state, batch, *, flush=False, average=True)` returns the next state and `Metrics(loss, aux)`. It is jitted,
-    and donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
+    `step(state, batch, *, flush=False, average=True, value=None)` returns the next state and `Metrics(loss, aux)`. It
+    is jitted, and donates `state`. `batch` is any pytree, split among the devices along the first axis of its arrays;
     scalars go whole to every device.
     `flush=True` ends an `accumulate` or `local_steps` window with this batch. `step(state, None, flush=True)`
     only ends the window, if one is open, and returns None for the metrics. With `average=False` the loss
     and the scalars of `aux` are each worker's own, along a worker axis, and only `tx` sends anything.
 
+    `tx` gets the workers' mean loss as `value=`, which `optax.contrib.reduce_on_plateau` and `optax.polyak_sgd` read;
+    it costs nothing if unread. Pass `value` to give it another, such as a held-out loss. With no batch it is
+    otherwise NaN, so `fit` flushes with the last loss.
+
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss over `batch`. It also gets the keywords
-            `model_state` and `key` if `init` did; the key is new for every device and step. It returns
-            `loss`, `(loss, aux)`, `(loss, model_state)` or `(loss, model_state, aux)`.
+            `model_state` and `key` if `init` did; the key is new for every device and step, and typed keys in
+            `model_state` have the device's index folded in. It returns `loss`, `(loss, aux)`, `(loss, model_state)`
+            or `(loss, model_state, aux)`.
         tx: A transformation that exchanges over `axis_name`, such as `shared_rmsprop`.
         mesh: A mesh, or a number of workers. By default every device of every process is a worker. If the
             mesh has further axes, the devices along them form one worker and average their gradients densely.
@@ -123,11 +128,12 @@ class _Program:
         )
 
     def step(
-        self, state: TrainState, batch: Any, *, flush: Any = False, average: bool = True
+        self, state: TrainState, batch: Any, *, flush: Any = False, average: bool = True, value: Any = None
     ) -> tuple[TrainState, Metrics | None]:
         """Trains on one batch, or with `batch=None` and `flush=True` only ends the open window."""
         self._check(state, batch, flush)
         workers, extra = self.workers, {} if flush is False else {"flush": flush}
+        extra |= {} if value is None else {"value": value}
         specs = jax.tree.map(
             lambda x: workers.typed(workers.names, *jax.typeof(x).sharding.spec[1:]), state[1:]
         )
@@ -164,6 +170,16 @@ class _Program:
             state.opt_state
         ):  # Batches of different sizes can meet in a window.
             constants = {"weight": examples}
+        weight = (
+            jnp.full(workers.count, examples, jnp.float32)
+            if share.weight is None
+            else share.weight.reshape(workers.count, -1).sum(1)
+        )
+        weight = jax.lax.with_sharding_constraint(weight, NamedSharding(workers.mesh, P(workers.names)))
+        # The compiler drops this mean unless `tx` reads it.
+        extra = {
+            "value": loss if average else jnp.sum(loss * weight) / jnp.where(weight.any(), weight.sum(), 1)
+        } | extra
         state, norms = self._apply(
             applying(self.tx, only_flush=False, **constants), state, grads, weight=share.weight, **extra
         )
@@ -176,12 +192,6 @@ class _Program:
 
         scalars = jax.tree.map(lambda x: x if is_scalar(x) else None, (loss, aux))
         arrays = jax.tree.map(lambda x: None if is_scalar(x) else objective.in_mesh_order(x), (loss, aux))
-        weight = (
-            jnp.full_like(norms, examples)
-            if share.weight is None
-            else share.weight.reshape(len(norms), -1).sum(1)
-        )
-        weight = jax.lax.with_sharding_constraint(weight, NamedSharding(workers.mesh, P(workers.names)))
         return state, scalars, arrays, (norms, None if average else weight)
 
     def _flush(self, state: TrainState, _: None, extra: dict[str, Any]) -> Any:

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxgrad._cluster.service import say
 from jaxgrad._train.folder import as_path
 from jaxgrad._train.processes import on_first_process
-from jaxgrad._train.replicate import unreplicate
+from jaxgrad._train.replicate import on_host, unreplicate
 from jaxgrad._train.snapshot import as_box, describe
 from jaxgrad._train.source import alone, find
 from jaxgrad._train.worker_axis import worker_axis
@@ -72,11 +71,7 @@ def _of_state(state: Any) -> _Tree:
     leaves = jax.tree.leaves(state)
 
     def read(index: int, one_worker: bool) -> np.ndarray:
-        leaf = unreplicate(leaves[index]) if one_worker else leaves[index]
-        if getattr(leaf, "is_fully_addressable", True):
-            return np.asarray(leaf)
-        with jax.set_mesh(None):
-            return multihost_utils.process_allgather(leaf, tiled=True)
+        return on_host(unreplicate(leaves[index]) if one_worker else leaves[index])
 
     return _Tree(describe(state), set(worker_axis(state)[1]), read)
 

@@ -59,7 +59,7 @@ def fit(
         state: The state to go on from. It is donated, so use the one returned.
         batches: An iterable of pytrees of arrays, read on a thread. Or a function that takes the number of
             steps done and returns the batches from there on, so that resuming has nothing to skip. A Grain iterator
-            or a torchdata loader resumes from its saved position. Arrays may be NumPy's, JAX's or CPU tensors. If a
+            or a torchdata loader resumes from its saved position. Arrays may be NumPy's, JAX's or PyTorch's. If a
             read is stuck for over 5 seconds at the end, the thread ends when it returns.
         steps: The `state.step` at which to stop.
         listeners: `Listener`s, called in order, but evaluations first and a `Checkpoint` after any `EarlyStopping`.
@@ -234,7 +234,9 @@ class _Run:
                 "batches of the whole run, all epochs in one iterable. To start afresh, use a new folder."
             )
         if not (signal or error):
-            self.state, _ = self._step(self.state, None, flush=True)
+            takes_loss = "value" in inspect.signature(self._step).parameters
+            last = {"value": self._report().loss} if takes_loss else {}
+            self.state, _ = self._step(self.state, None, flush=True, **last)
         report = self._report()
         report.interrupted = bool(signal or error)
         # The checkpoints go first: a fault in another listener must not cost the run.

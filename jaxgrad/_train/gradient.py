@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from jaxgrad._mesh import keys
 from jaxgrad._mesh.gradient import like_model_state, named_outputs
 from jaxgrad._mesh.workers import Workers, add_axis, drop_axis, is_key
 from jaxgrad._share.axes import holds_collective
@@ -22,6 +23,7 @@ class Share(NamedTuple):
 
     batch: Any
     count: Array | None  # Of real examples, if the devices' counts differ.
+    device: Array  # Its index in the mesh.
     key: Array | None  # Raw data.
     weight: Array | None  # None if all are equal.
 
@@ -49,11 +51,12 @@ class Objective:
         sizes = batch.sizes if isinstance(batch, Uneven) else (batch_size(batch) // mesh.size,)
 
         def on_device(examples: Any, counts: Array | None, key: Array | None, step: Array) -> Share:
+            device = lax.axis_index(mesh.axis_names)
             if key is not None:
                 key = jax.random.fold_in(jax.random.wrap_key_data(key[0]), step)
-                key = jax.random.key_data(jax.random.fold_in(key, lax.axis_index(mesh.axis_names)))
+                key = jax.random.key_data(jax.random.fold_in(key, device))
             count = None if counts is None else counts[0]
-            share = add_axis(Share(examples, count, key, self._weight(examples, count, sizes)))
+            share = add_axis(Share(examples, count, device, key, self._weight(examples, count, sizes)))
             return jax.tree.map(lambda x: x[(None,) * len(within)], share)
 
         devices = P(mesh.axis_names)
@@ -118,12 +121,13 @@ class Objective:
         self, sizes: tuple[int, ...], is_whole: bool, params: Any, share: Share, old: Any
     ) -> _Result:
         def first(size: int, params: Any) -> _Result:
-            return self._call(params, _first(share.batch, size), share.key, old)
+            return self._call(params, _first(share.batch, size), share.key, keys.folded(old, share.device))
 
         counts = True if share.weight is None else share.weight != 0
         params = _only_if(counts, params) if is_whole and self.workers.within else params
         is_even = share.count is None
         result = first(sizes[0], params) if is_even else _of_own_size(first, sizes, share.count, params)
+        result = result._replace(model_state=keys.unfolded(result.model_state, old, share.device))
         if share.weight is None:
             return result
         loss, aux = or_zeros(counts, (result.loss, result.aux))

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,11 @@ class Evaluation(Listener):
 
     Args:
         fn: `fn(params)` returns a dict of numbers. It gets the parameters without their worker axis, and
-            the keyword `model_state` if the run has one. Every process calls it.
+            the workers' mean `model_state` as a keyword if the run has one. Every process calls it.
         every: The steps between two evaluations.
     """
 
-    def __init__(self, fn: Callable[..., Mapping[str, Any]], *, every: int = 1000) -> None:
+    def __init__(self, fn: Callable[..., Mapping[Any, Any]], *, every: int = 1000) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function of the parameters, got {type(fn).__name__}.")
         self._fn = fn
@@ -45,7 +45,8 @@ class Evaluation(Listener):
             self._evaluate(report)
 
     def _evaluate(self, report: Report) -> None:
-        params, model_state = unreplicate((report.state.params, report.state.model_state))
+        params = unreplicate(report.state.params)
+        model_state = unreplicate(report.state.model_state, average=True)
         results = self._fn(params) if model_state is None else self._fn(params, model_state=model_state)
         if not isinstance(results, Mapping) or any(np.ndim(value) for value in results.values()):
             raise TypeError(f"An evaluation must return a dict like {{'accuracy': 0.9}}, got {results!r}.")
@@ -72,7 +73,7 @@ class EarlyStopping(Listener):
 
     def __init__(
         self,
-        metric: str | None = None,
+        metric: Hashable = None,
         *,
         patience: int = 5,
         min_delta: float = 0.0,
@@ -84,6 +85,7 @@ class EarlyStopping(Listener):
         self._patience = static_integer("patience", patience, 1)
         self._min_delta = static_number("min_delta", min_delta, 0)
         self._sign = 1 if mode == "min" else -1
+        self._watched = [None if metric is None else _text(metric), self._sign]  # As a checkpoint holds it.
         self._every = static_integer("every", every, 1)
         self._reset()
 
@@ -107,7 +109,7 @@ class EarlyStopping(Listener):
         if self._metric is not None and not was_read and not report.interrupted:
             warnings.warn(
                 f"EarlyStopping never saw the metric {self._metric!r}. Add an Evaluation that returns it; "
-                f"the run's metrics are {sorted(report.metrics)}.",
+                f"the run's metrics are {list(report.metrics)}.",
                 stacklevel=1,
             )
 
@@ -118,11 +120,11 @@ class EarlyStopping(Listener):
         self._unread: list[Report] = []
 
     def _memory(self) -> list[Any]:
-        return [[self._metric, self._sign], self.best, self.best_step, self._misses]
+        return [self._watched, self.best, self.best_step, self._misses]
 
     def _recall(self, memory: list[Any]) -> bool:
         """Goes on from the readings of a resumed run, and returns whether they already end it."""
-        if memory[0] == [self._metric, self._sign]:
+        if memory[0] == self._watched:
             self.best, self.best_step, self._misses = memory[1:]
         return self._misses >= self._patience
 
@@ -140,7 +142,8 @@ class JsonLogger(Listener):
 
     A line has `step`, `loss`, `elapsed` and `data_wait`, and where there are any, `metrics`, `health` and the
     scalars of `aux`. The last also has `"end": true`. NaN and infinity, which JSON lacks, are written as
-    null. Only the first process writes. A resumed run logs the steps since its checkpoint again.
+    null, and a metric named `("a", "b")` as `"a/b"`. Only the first process writes. A resumed run logs the steps
+    since its checkpoint again.
 
     Args:
         path: The file.
@@ -181,9 +184,13 @@ class JsonLogger(Listener):
         line = {"step": report.step, "loss": _number(report.loss), **times}
         for group, values in {"aux": aux, "metrics": report.metrics, "health": report.health}.items():
             if values:
-                line[group] = {name: _number(value) for name, value in values.items()}
+                line[group] = {_text(name): _number(value) for name, value in values.items()}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line | flags) + "\n")
+
+
+def _text(name: Hashable) -> str:
+    return "/".join(map(_text, name)) if isinstance(name, tuple) else str(name)
 
 
 def _number(value: Any) -> float | None:

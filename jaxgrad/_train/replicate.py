@@ -16,6 +16,7 @@ from jaxgrad._checks import is_integer
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, axes_of, drop_axis, is_key
 from jaxgrad._train.processes import gather
 from jaxgrad._train.programs import check_shapes
+from jaxgrad._train.resize import merge
 
 
 def worker_mesh(mesh: Mesh | int | None, axis_name: AxisName) -> Mesh:
@@ -113,7 +114,7 @@ def copies(tree: Any, specs: Any, workers: Workers) -> Any:
     )
 
 
-def unreplicate(tree: Any) -> Any:
+def unreplicate(tree: Any, *, average: bool = False) -> Any:
     """Removes the worker axis, keeping the first worker's values.
 
     That is the model whenever no `local_steps` window is open. It is not the whole of an optimizer state,
@@ -121,11 +122,26 @@ def unreplicate(tree: Any) -> Any:
 
     Args:
         tree: A pytree whose leaves have a leading worker axis. Scalars pass through.
+        average: Whether floating-point leaves give the workers' mean instead, as batch statistics should.
 
     Returns:
         The tree without that axis, as copies on the default device that later steps do not donate.
     """
-    return jax.tree.map(_first_worker, tree)
+    return jax.tree.map(_mean_of_workers if average else _first_worker, tree)
+
+
+def _mean_of_workers(leaf: Any) -> Any:
+    if not np.ndim(leaf) or not leaf.size or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return _first_worker(leaf)
+    return jnp.asarray(merge(on_host(leaf), None))
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    """The whole of an array. If it spans processes, all must call this."""
+    if getattr(leaf, "is_fully_addressable", True):
+        return np.asarray(leaf)
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(leaf, tiled=True)
 
 
 def _first_worker(leaf: Any) -> Any:

@@ -34,7 +34,7 @@ class Report:
         self.state = state
         self.data_wait = data_wait
         self.elapsed = elapsed
-        self.metrics: dict[str, float] = {}
+        self.metrics: dict[Any, float] = {}
         self.interrupted = False
         self._result = result
         self._stop_requested = False

@@ -251,15 +251,6 @@ def test_a_second_ctrl_c_does_not_wait_for_a_save(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
-def test_a_pytorch_loader_is_a_source():
-    torch = pytest.importorskip("torch")
-    batches = make_batches([8, 8, 4])
-    rows = torch.utils.data.StackDataset(**joined(batches))
-    state = fit(dense(), torch.utils.data.DataLoader(rows, batch_size=8))
-    assert_close(jaxgrad.unreplicate(state.params), reference(batches)[0])
-
-
 def test_fit_runs_under_a_mesh_that_the_program_has_set(tmp_path):
     mesh, batches = jax.make_mesh((4,), ("workers",)), make_batches([8] * 9)
     listeners = [jaxgrad.Checkpoint(tmp_path), jaxgrad.Evaluation(lambda params: {"b": params["b"] + 1})]

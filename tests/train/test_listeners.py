@@ -120,3 +120,35 @@ def test_an_unusable_path_fails_before_training(tmp_path, listener):
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_an_evaluation_reads_the_workers_mean_statistics():
+    def remembering(params, batch, *, model_state):
+        return loss_fn(params, batch), {"mean": batch["y"].mean(), "last": batch["y"][-1].astype(int)}
+
+    seen, batch = [], {"x": np.zeros((2, 4)), "y": np.array([0.0, 10.0])}
+    init, step = jaxgrad.data_parallel(remembering, dense_sgd(), 2)
+    evaluation = jaxgrad.Evaluation(lambda _, model_state: seen.append(model_state) or {})
+    state = init(initial(), model_state={"mean": 1.0, "last": 1})
+    jaxgrad.fit(step, state, [batch], listeners=[evaluation], progress=False)
+    assert seen == [{"mean": 5, "last": 0}]
+
+
+def test_a_metric_may_have_any_name(tmp_path):
+    metrics = {("a", "b"): 1.0, np.int64(3): np.float16(2), "c": True, b"d": 4, None: 5}
+
+    def run():
+        listeners = [
+            jaxgrad.Evaluation(lambda _: metrics, every=1),
+            jaxgrad.EarlyStopping(("a", "b"), patience=1),
+            jaxgrad.EarlyStopping(np.int64(3)),
+            jaxgrad.Checkpoint(tmp_path / "run"),
+            jaxgrad.JsonLogger(tmp_path / "log"),
+        ]
+        return fit(dense(), make_batches([8] * 5), listeners=listeners)
+
+    assert run().step == run().step == 2  # The second run recalls that the first had stopped.
+    assert lines_of(tmp_path / "log")[0]["metrics"] == {"a/b": 1, "3": 2, "c": 1, "b'd'": 4, "None": 5}
+    with pytest.warns(UserWarning, match="never saw"):
+        listeners = [jaxgrad.Evaluation(lambda _: metrics), jaxgrad.EarlyStopping("e")]
+        fit(dense(), make_batches([8]), listeners=listeners)
