@@ -252,5 +252,8 @@ def test_a_lost_or_frozen_process_ends_the_others_by_name(tmp_path, victim, name
     ):
         assert "failing\n" in lost.stdout
         _, err = other.communicate(timeout=25)  # Well under JAX's own 100 seconds, and the default of 30.
-        assert other.returncode and f"process {victim} on {socket.gethostname()} does not answer" in err
+        names = [f"process {victim} on {socket.gethostname()} does not answer"]
+        if (victim, name) == (0, "SIGTERM"):  # JAX aborts at once, and may do so before Python runs again.
+            names.append("the leader task was preempted/died")
+        assert other.returncode and any(each in err for each in names), err
         assert lost.poll() == (-signal.SIGTERM if name == "SIGTERM" else None)
