@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxgrad import _checks
-from jaxgrad._mesh import placement, weights
+from jaxgrad._mesh import keys, placement, weights
 from jaxgrad._mesh.workers import (
     AxisName,
     Workers,
@@ -41,7 +41,8 @@ def value_and_grad(
     - `weight=` says what each worker's loss is a mean over. It is any array whose first axis is split among the
       workers, such as the tokens' mask, and a worker's weight is the sum of its part. It does not reach `loss_fn`.
       A worker of weight 0 is ignored, even if its loss is NaN. Pass the same to `update`.
-    - `model_state=` has a leading worker axis, from `replicate`. `loss_fn` gets one worker's and returns the next.
+    - `model_state=` has a leading worker axis, from `replicate`. `loss_fn` gets one worker's, with its index folded
+      into typed keys too, and returns the next.
 
     Args:
         loss_fn: `loss_fn(params, batch, ...)` returns the mean loss over `batch`: `loss`, `(loss, aux)`,
@@ -187,7 +188,7 @@ class _Gradient:
 
         args = tuple(own_keys(x, is_batch=i in self.batch_argnums) for i, x in enumerate(args, 1))
         keywords = {name: own_keys(x, is_raw=name == "key") for name, x in keywords.items()}
-        keywords |= {} if old is None else {"model_state": old}
+        keywords |= {} if old is None else {"model_state": keys.folded(old, worker)}
 
         def loss_of(params: Any) -> tuple[Array, dict[str, Any]]:
             outputs = named_outputs(self.loss_fn(params, *args, **keywords), old is not None, self.has_aux)
@@ -196,7 +197,7 @@ class _Gradient:
         (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(
             drop_axis(params) if self.per_worker_params else params
         )
-        new = like_model_state(rest.get("model_state"), old)
+        new = keys.unfolded(like_model_state(rest.get("model_state"), old), old, worker)
         reported = loss, jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x), rest.get("aux"))
         if (
             weight is not None

@@ -53,5 +53,10 @@ def zeros(size: int, form: str, example: Any = None) -> Any:
     leaves, structure = ast.literal_eval(form)
     if structure is not None and example is None:
         example = ast.literal_eval(structure.replace("*", "0"))
-    arrays = [np.zeros(() if shape is None else (size, *shape), jnp.dtype(dtype)) for dtype, shape in leaves]
+    arrays = [_zeros(() if shape is None else (size, *shape), dtype) for dtype, shape in leaves]
     return jax.tree.unflatten(jax.tree.structure(example), arrays)
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> Any:
+    key = jax.eval_shape(jax.random.key, 0).dtype
+    return jnp.zeros(shape, key) if dtype == str(key) else np.zeros(shape, jnp.dtype(dtype))

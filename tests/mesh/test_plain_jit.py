@@ -245,3 +245,16 @@ def test_a_state_that_only_later_comes_to_differ_is_noticed():
     tx, step = ours(optax.GradientTransformation(lambda p: (p, p), update), two_by_two())
     with pytest.raises(ValueError, match="its own update"):
         step.trace(PARAMS, tx.init(PARAMS), BATCH)
+
+
+def test_a_key_in_the_model_state_differs_between_workers_and_comes_back_as_it_was():
+    mesh, key = jax.make_mesh((2,), ("workers",)), jax.random.key(0)
+
+    def drawing(w, x, *, model_state):
+        return w * x.mean(), model_state, jax.random.bits(model_state, (2,))
+
+    grad_fn = jg.value_and_grad(drawing, mesh, axis_name="workers", has_aux=True)
+    batch = jax.device_put(np.ones(2), jax.NamedSharding(mesh, jax.P("workers")))
+    (_, kept, bits), _ = grad_fn(1.0, batch, model_state=jg.replicate(key, mesh))
+    np.testing.assert_array_equal(bits, [jax.random.bits(jax.random.fold_in(key, i), (2,)) for i in range(2)])
+    np.testing.assert_array_equal(jax.random.key_data(kept), [jax.random.key_data(key)] * 2)

@@ -79,3 +79,10 @@ def test_pytorch():
     tensors = {name: torch.from_numpy(x.view("u1")).view(getattr(torch, name)) for name, x in data.items()}
     tensors["float32"].requires_grad_()
     assert_arrives(torch.utils.data.DataLoader(torch.utils.data.StackDataset(**tensors), batch_size=4), data)
+
+
+def test_a_finished_run_on_keys_is_resumed_without_a_warning(tmp_path):
+    init, step = jaxgrad.data_parallel(lambda w, x: w * jax.random.uniform(x[0]), dense_sgd(), 2)
+    batches, listeners = [jax.random.split(jax.random.key(0))], [jaxgrad.Checkpoint(tmp_path)]
+    first, again = (jaxgrad.fit(step, init(1.0), batches, listeners=listeners) for _ in range(2))
+    np.testing.assert_array_equal(first.params, again.params)
