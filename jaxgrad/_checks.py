@@ -18,10 +18,10 @@ def is_traced(value: Any) -> bool:
 
 
 class Default(Fraction):
-    """A whole number as a default. `optax.inject_hyperparams` would trace an int, and add it to its state."""
+    """A default that sets a shape. `optax.inject_hyperparams` would trace an int or a float, but leaves this."""
 
     def __repr__(self) -> str:
-        return str(self)
+        return str(self if self.denominator == 1 else float(self))
 
 
 ZERO: Any = Default(0)

@@ -20,8 +20,12 @@ def wide_dtype(leaf: Any) -> np.dtype:
 
 
 def widen(tree: Any) -> Any:
-    """Casts every numeric leaf to its `wide_dtype`."""
-    return jax.tree.map(lambda x: jnp.asarray(x, wide_dtype(x)) if is_numeric(x) else x, tree)
+    """Casts every numeric leaf to its `wide_dtype`. One that is only a shape, as `init` may get, gives zeros."""
+
+    def one(x: Any) -> Array:
+        return wide_zeros(x) if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x, wide_dtype(x))
+
+    return jax.tree.map(lambda x: one(x) if is_numeric(x) else x, tree)
 
 
 def wide_zeros(leaf: Any) -> Array:

@@ -12,6 +12,7 @@ from jaxgrad._compress.rules import ALL_DENSE, Rule, Rules
 from jaxgrad._compress.send import Turn, send
 from jaxgrad._compress.state import CompressorState, init_state
 from jaxgrad._kernels.sharded import specs_of, with_auto_axes
+from jaxgrad._optimizers.inputs import on_any_tree
 
 
 class Compressor(optax.GradientTransformationExtraArgs):
@@ -56,7 +57,7 @@ def from_rules(rules: Rules) -> Compressor:
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         return run(updates, state)
 
-    compressor = Compressor(init, update)
+    compressor = Compressor(*on_any_tree(init, update))
     compressor._rules = rules
     return compressor
 

@@ -9,7 +9,11 @@ from jaxgrad._compress.rules import Feedback, Rule, Rules
 
 
 def error_feedback(
-    compressor: Compressor, *, decay: ArrayLike = 1.0, clip: ArrayLike | None = None, clip_every: int = 1
+    compressor: Compressor,
+    *,
+    decay: ArrayLike = 1.0,
+    clip: ArrayLike | None = None,
+    clip_every: int = _checks.ONE,
 ) -> Compressor:
     """Compresses `x + decay · residual`, and keeps what was not sent as the next residual.
 

@@ -11,6 +11,7 @@ from jax import Array
 from jaxgrad._compress.plan import Plan, make_plan
 from jaxgrad._compress.rules import Rules
 from jaxgrad._dtypes import is_numeric, wide_zeros
+from jaxgrad._optimizers.inputs import unboxed
 
 
 class _Fields(NamedTuple):
@@ -57,7 +58,7 @@ def init_state(rules: Rules, params: Any, planner: Callable[[Any, int | None], P
     state = CompressorState(
         count=jnp.zeros((), jnp.int32),
         residual=structure.unflatten(residuals) if feedback else None,
-        codec=None if all(rule.codec.stateless for rule in every) else structure.unflatten(states),
+        codec=None if all(rule.codec.stateless for rule in every) else unboxed(structure.unflatten(states)),
         update_norm=jnp.zeros((), jnp.float32) if feedback else None,
         density=jnp.zeros((), jnp.float32) if any(rule.codec.sparse for rule in every) else None,
     )

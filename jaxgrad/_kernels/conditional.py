@@ -13,14 +13,15 @@ from jaxgrad._kernels.varying import vary, varying_axes
 T = TypeVar("T")
 
 
-def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int = 1) -> T:
+def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int | None = 1) -> T:
     """`fn(tree)` if `condition` holds, and otherwise `tree`, in place.
 
     Args:
         condition: A boolean scalar.
         fn: Keeps the structure, the shapes and the dtypes.
         tree: Of arrays.
-        every: In how many steps it holds once, for `traffic`. 0 stands for code that only a flush runs.
+        every: In how many steps it holds once, for `traffic`. 0 stands for code that only a flush runs, and
+            None for a number that changes.
     """
     if condition is True or condition is False:
         return fn(tree) if condition else tree

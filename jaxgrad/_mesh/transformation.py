@@ -19,6 +19,7 @@ from jaxgrad._kernels.fences import LARGE
 from jaxgrad._kernels.moments import in_place
 from jaxgrad._mesh import agreement, placement, weights
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, show_constants
+from jaxgrad._optimizers import inputs
 
 _OWN_GRADIENTS = (
     "Gradients from jax.grad are already averaged, by a dense all-reduce. Take each worker's own from "
@@ -61,7 +62,10 @@ def on_mesh(
         2.0
     """
     _checks.transformation("tx", tx)
-    return mapped(tx, Workers.of(mesh, axis_name), per_worker_params)
+    aligned = inputs.on_any_tree(tx.init, optax.with_extra_args_support(tx).update)
+    # The sharding that an NNX variable names would lack the worker axis.
+    inner = optax.GradientTransformationExtraArgs(lambda p: inputs.unboxed(tx.init(p)), aligned.update)
+    return mapped(inner, Workers.of(mesh, axis_name), per_worker_params)
 
 
 def mapped(
@@ -72,6 +76,7 @@ def mapped(
     run_init, run_update = jax.jit(program.init), jax.jit(program.update)
 
     def init(params: Any) -> Any:
+        inputs.require_arrays(params)
         params = placement.parameters(params, workers, per_worker)
         if not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params)):
             return OnMeshState(run_init(params))
@@ -81,6 +86,7 @@ def mapped(
     def update(updates: Any, state: Any, params: Any = None, *, weight: Any = None, **extra: Any) -> Any:
         if not isinstance(state, OnMeshState):
             raise TypeError(f"state must come from the init of on_mesh(...), got a {type(state).__name__}.")
+        params = inputs.with_gradients(params, updates)
         if not per_worker and params is not None:
             _require_own(updates, params)
         updates, inner = run_update(
@@ -217,9 +223,9 @@ class _Program:
         same, differs = frozenset(), frozenset(name for name in workers.names if workers.mesh.shape[name] > 1)
         gradient = differs | {agreement.GRADIENT}
         own = {name: gradient if name == "grad" else differs if weight_differs else same for name in own}
-        inputs = jax.tree.leaves(jax.tree.broadcast((same, (gradient, own), same, same), arguments))
+        given = jax.tree.leaves(jax.tree.broadcast((same, (gradient, own), same, same), arguments))
         carried = len(jax.tree.leaves(state))
-        marks = agreement.repeated(jaxpr, inputs, slice(carried))[carried:]
+        marks = agreement.repeated(jaxpr, given, slice(carried))[carried:]
         paths = [f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(updates)]
         apart = {path: each for path, each in zip(paths, marks, strict=True) if each & differs}
         alone = [

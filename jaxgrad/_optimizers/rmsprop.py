@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
 from jaxgrad._kernels.moments import blend
+from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._trees import for_each_leaf
 
 
@@ -137,14 +138,14 @@ def scale_by_moments(
         out = _map(functools.partial(scaled, bias_in), grads, nu, *means)
         return _narrow_like(out, updates), ScaleByRmspropState(count, mu, nu)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return on_any_tree(init, update)
 
 
 def in_wide_dtype(inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` in at least float32 on the numeric leaves, and rounds its result once at the end."""
 
     def numeric(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x if is_numeric(x) else jnp.zeros(x.shape), widen(tree))
+        return jax.tree.map(lambda x: x if is_numeric(x) else jnp.zeros(jnp.shape(x)), widen(tree))
 
     def init(params: Any) -> Any:
         return inner.init(numeric(params))
@@ -153,7 +154,7 @@ def in_wide_dtype(inner: optax.GradientTransformationExtraArgs) -> optax.Gradien
         out, new_state = inner.update(numeric(updates), state, numeric(params), **extra)
         return _narrow_like(out, updates), cast_like(new_state, state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return on_any_tree(init, update)
 
 
 def decay_weights(weight_decay: Any, mask: Any = None) -> optax.GradientTransformation:

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
 from jaxgrad._kernels.eigenbasis import turn_towards
+from jaxgrad._optimizers.inputs import on_any_tree, unboxed
 from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
 
-BLOCK_SIZE = 256
+BLOCK_SIZE: Any = _checks.Default(256)
 _ALWAYS_AFFORDABLE = 64  # A block may be this long however thin its matrix is.
 _LARGEST = 1e14  # Sums of squares of larger gradients could overflow float32.
 
@@ -209,7 +210,7 @@ def scale_by_soap(
 
         sides = map_matrices(functools.partial(_first_sides, block_size=block_size), matrices, params)
         mu = None if momentum is None else zeros(real=False)
-        return ScaleBySoapState(jnp.zeros((), jnp.int32), mu, zeros(real=True), sides)
+        return ScaleBySoapState(jnp.zeros((), jnp.int32), mu, zeros(real=True), unboxed(sides))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         count = jnp.asarray(optax.safe_increment(state.count))
@@ -221,4 +222,4 @@ def scale_by_soap(
             ScaleBySoapState(count, None if momentum is None else mu, nu, _turned(sides)), state
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return on_any_tree(init, update)

@@ -13,7 +13,7 @@ from jaxgrad._timing.local_steps import local_steps
 
 def diloco(
     inner: optax.GradientTransformation,
-    every: int,
+    every: int | optax.Schedule,
     *,
     axis_name: Hashable,
     outer_learning_rate: optax.ScalarOrSchedule = 0.7,
@@ -27,7 +27,7 @@ def diloco(
 
     Args:
         inner: The optimizer that each worker runs; AdamW in the paper.
-        every: The steps in a window.
+        every: The steps in a window, as for `local_steps`.
         axis_name: The workers' axis.
         outer_learning_rate: The outer rate, or a schedule over windows.
         outer_momentum: The outer momentum, in [0, 1).

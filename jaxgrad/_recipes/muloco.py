@@ -15,6 +15,7 @@ from jaxgrad._recipes.one_bit import one_bit
 from jaxgrad._trees import for_each_leaf
 
 MULOCO_EVERY = 32
+_EVERY: Any = _checks.Default(MULOCO_EVERY)
 
 
 def _muon_axes(view: Matrices | None, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
@@ -28,7 +29,7 @@ def muloco(
     learning_rate: optax.ScalarOrSchedule,
     *,
     axis_name: Hashable,
-    every: int = MULOCO_EVERY,
+    every: int | optax.Schedule = _EVERY,
     weight_decay: ArrayLike = 0.1,
     mask: Any = None,
     matrices: Any = "auto",
@@ -45,7 +46,7 @@ def muloco(
     Args:
         learning_rate: A number or a schedule, which counts steps.
         axis_name: The workers' axis.
-        every: The steps in a window.
+        every: The steps in a window, as for `local_steps`.
         weight_decay: Decoupled, as in AdamW, and only for Muon's leaves.
         mask: Which of those decay, as in `optax.adamw`. By default all do.
         matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a `-` is an

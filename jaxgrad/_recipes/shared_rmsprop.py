@@ -16,13 +16,8 @@ from jaxgrad._recipes.own_updates import POOL, share_own_updates
 
 # A steady gradient has no variance, and neither has the first. This holds their steps to five times the rate.
 _LEAST_VARIANCE = 1 / 25
-
-
-class _OneBit(int):
-    """The default of `bits`, which only as an object differs from a 1 that the caller passed."""
-
-
-_UNSET = _OneBit(1)
+# The default of `bits`, which only as an object differs from a 1 that the caller passed.
+_UNSET: Any = _checks.Default(1)
 
 
 def _compressor(method: str, density: float | None, bits: int | None) -> Compressor:

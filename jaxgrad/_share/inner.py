@@ -13,6 +13,7 @@ from jaxgrad._checks import is_traced
 from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels.conditional import when
 from jaxgrad._kernels.varying import vary, vary_like
+from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._share import axes
 from jaxgrad._share.weights import as_weight, total_weight
 
@@ -95,7 +96,7 @@ def wrapper(init: Any, update: Callable[..., Any]) -> optax.GradientTransformati
         eager = arrays and not any(map(is_traced, leaves)) and extra.keys() <= {"weight", "flush"}
         return (compiled if eager else update)(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(init, run)
+    return on_any_tree(init, run)
 
 
 def if_weighted(

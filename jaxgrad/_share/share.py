@@ -7,6 +7,7 @@ import optax
 
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
+from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._share import axes
 from jaxgrad._share import delay as delays
 from jaxgrad._share.inner import wrapper
@@ -69,4 +70,4 @@ def share(
 
     if delays.check_delay(delay):
         return wrapper(lambda params: delays.init(sharing, params, lead=False), update)
-    return optax.GradientTransformationExtraArgs(sharing.init, update)
+    return on_any_tree(sharing.init, update)

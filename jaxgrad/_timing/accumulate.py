@@ -1,22 +1,44 @@
 """`accumulate`: one inner update for a window of calls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from jaxgrad import _checks
-from jaxgrad._dtypes import cast_like, is_numeric, wide_zeros
+from jaxgrad._dtypes import cast_like, is_numeric, wide_zeros, widen
 from jaxgrad._kernels.conditional import spare, when
+from jaxgrad._kernels.fences import mark
+from jaxgrad._kernels.moments import in_place
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share import axes
 from jaxgrad._share.inner import Call, or_zeros, wrapper
 from jaxgrad._share.weights import as_weight, flush_of
-from jaxgrad._timing.window import AccumulateState, flushes_inner
+from jaxgrad._timing.window import AccumulateState, check_every, flushes_inner
 
 
-def accumulate(inner: optax.GradientTransformation, every: int) -> optax.GradientTransformationExtraArgs:
+class CountedState(NamedTuple):
+    """What `accumulate` keeps for `inner` if `every` is a schedule."""
+
+    windows: Array  # Those that have run it.
+    inner: Any
+
+
+def _counting(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        out, new = optax.with_extra_args_support(inner).update(updates, state.inner, params, **extra)
+        return out, CountedState(jnp.asarray(optax.safe_increment(state.windows)), new)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: CountedState(jnp.zeros((), jnp.int32), inner.init(params)), update
+    )
+
+
+def accumulate(
+    inner: optax.GradientTransformation, every: int | optax.Schedule
+) -> optax.GradientTransformationExtraArgs:
     """Returns zeros for `every − 1` calls, then runs `inner` once on the window's mean.
 
     Put `share` inside it, and not after it in a chain: the workers then exchange once a window. With
@@ -26,7 +48,7 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
 
     Args:
         inner: Any transformation.
-        every: The calls in a window.
+        every: The calls in a window or, as in `optax.MultiSteps`, a schedule of them over `inner`'s updates.
 
     Returns:
         A transformation whose output at a window's end is `inner` of `Σ wₜ gₜ / Σ wₜ`. It holds one buffer, however
@@ -40,11 +62,14 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
         (0.0, 3.0)
     """
     _checks.transformation("inner", inner)
-    every = _checks.static_integer("every", every, 1)
+    every = check_every(every)
+    if callable(every):
+        inner = _counting(inner)
 
     def init(params: Any) -> AccumulateState:
+        model = params.fast if isinstance(params, optax.LookaheadParams) else params
         total = (
-            jax.tree.map(lambda p: wide_zeros(p) if is_numeric(p) else None, params) if every > 1 else None
+            None if every == 1 else jax.tree.map(lambda p: wide_zeros(p) if is_numeric(p) else None, model)
         )
         return AccumulateState(
             jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32), total, inner.init(params)
@@ -73,22 +98,33 @@ def accumulate(inner: optax.GradientTransformation, every: int) -> optax.Gradien
             inner, mean(total), state.inner, params, extra if given is None else {**extra, "weight": weight}
         )
         axes.require_per_worker(updates, call.axis_names, extra)
+        # Where its type allows, the output takes the place of the total, and a window needs no other buffer.
+        blank = call.like_output(updates)
+        in_total = every != 1 and jax.tree.map(jax.typeof, widen(blank)) == jax.tree.map(jax.typeof, total)
+
+        def run(carry: Any) -> Any:
+            out, inner_state = call.run(mean(carry[0] if in_total else total), carry[1])
+            return widen(out) if in_total else out, inner_state
 
         def close(carry: Any) -> Any:
             active = True if given is None else call.is_active(weight) | flushes_inner(extra, carry[1])
-            if jax.tree.map(jax.typeof, carry[0]) == jax.tree.map(jax.typeof, updates):
-                done = when(active, lambda each: call.run(*each), (spare(mean(total)), carry[1]))
-            else:
-                done = when(active, lambda each: call.run(mean(total), each[1]), (spare(carry[0]), carry[1]))
-            return *done, active | jnp.array(False), ~carry[3]
+            return *when(active, run, (spare(carry[0]), carry[1])), active | jnp.array(False), ~carry[3]
 
         count, no = state.count + 1, jnp.array(False)
-        ends = every == 1 or (count >= every) | flush_of(extra)
-        # The mean and then the output take the place of the input, which has been added by then.
-        room = spare(call.like_output(updates))
-        out, inner_state, ran, ended = when(ends, close, (room, state.inner, no, no), every=every)
+        length: Any = every(state.inner.windows) if callable(every) else every
+        ends = every == 1 or (count >= length) | flush_of(extra)
+        room, inner_state, ran, ended = when(
+            ends,
+            close,
+            (spare(total if in_total else blank), state.inner, no, no),
+            every=None if callable(every) else every,
+        )
+        out = or_zeros(ran, cast_like(room, blank))
+        if in_total:
+            out = in_place(out)
+            total = in_place(room, mark(out))
         opened: Any = count, weight.astype(jnp.float32), total
         new_state = AccumulateState._make((*when(ended, optax.tree.zeros_like, opened), inner_state))
-        return or_zeros(ran, out), jax.tree.map(vary_like, new_state, state)
+        return out, jax.tree.map(vary_like, new_state, state)
 
     return wrapper(init, update)

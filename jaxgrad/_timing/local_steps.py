@@ -1,6 +1,7 @@
 """`local_steps`: each worker trains alone, and they average every so often."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import optax
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
 from jaxgrad._compress.rules import ALL_DENSE
+from jaxgrad._compress.state import CompressorState
 from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype
 from jaxgrad._kernels.conditional import when
 from jaxgrad._share import axes
@@ -18,7 +20,8 @@ from jaxgrad._share.sharing import Sharing
 from jaxgrad._share.weights import as_weight, flush_of
 from jaxgrad._timing.anchor import Averaging, Common, is_floating
 from jaxgrad._timing.streaming import Streaming
-from jaxgrad._timing.window import LocalStepsState, flushes_inner, open_window
+from jaxgrad._timing.window import LocalStepsState, check_every, flushes_inner, open_window
+from jaxgrad._trees import nodes
 
 
 def _average(state: Any, gain: Any, axis_name: Hashable) -> Any:
@@ -29,9 +32,22 @@ def _average(state: Any, gain: Any, axis_name: Hashable) -> Any:
     return jax.tree.map(lambda old, new: old if new is None else new, state, mean)
 
 
+def _anchored(state: LocalStepsState, fresh: Callable[[], LocalStepsState]) -> LocalStepsState:
+    """Before the first step, the anchors become those of a `fresh` state: weights may have been loaded since `init`."""
+
+    def one(path: Any, old: Any, new: Any) -> Any:
+        return cast_like(new, old) if jax.tree_util.GetAttrKey("anchor") in path else old
+
+    counts = [state.count, *(node.count for node in nodes(state.exchange, CompressorState))]
+    is_first = functools.reduce(jnp.maximum, counts) == 0
+    own = state._replace(inner=None)
+    own = when(is_first, lambda old: jax.tree.map_with_path(one, old, fresh()), own, every=0)
+    return own._replace(inner=state.inner)
+
+
 def local_steps(
     inner: optax.GradientTransformation,
-    every: int,
+    every: int | optax.Schedule,
     *,
     axis_name: Hashable,
     compressor: Compressor | None = None,
@@ -44,13 +60,14 @@ def local_steps(
     """Runs `inner` on each worker's own parameters, and every `every` steps brings the workers together.
 
     The workers average how far they moved from an anchor, and the update takes each to the new anchor. So it
-    comes last in a chain, `init` needs the real parameters, and its updates are at least float32. With
+    comes last in a chain, and its updates are at least float32. The first anchor is the parameters of the first
+    `update`, which must be the same on all workers. Any later change to them counts as a move. With
     `update(..., weight=w)` each worker counts by its window's total weight. `update(..., flush=True)` ends the
     window early, and must agree across workers.
 
     Args:
         inner: The optimizer that each worker runs.
-        every: The steps in a window.
+        every: The steps in a window, or a schedule of them over the exchanges so far.
         axis_name: The workers' axis.
         compressor: Compresses the move.
         outer: An optimizer for the anchor, whose gradient is minus the mean move. None takes the mean itself.
@@ -69,31 +86,40 @@ def local_steps(
     Reference: Stich 2018, arXiv:1805.09767; for fragments, Douillard et al. 2025, arXiv:2501.18512.
     """
     _checks.transformation("inner", inner)
-    every = _checks.static_integer("every", every, 1)
+    every = check_every(every)
+    fixed = None if callable(every) else every
     rules = rules_of(compressor)
     sharing = Sharing(lambda _: (rules, method), axis_name)
     outer = optax.scale(-1.0) if outer is None else outer
     _checks.transformation("outer", outer)
 
     averaging = Averaging(sharing, outer)
-    fragments = _checks.static_integer("fragments", fragments, 1, every)
-    delay = _checks.static_integer("delay", delay, 0, every - 1)
-    streaming = Streaming(averaging, every, fragments, delay) if fragments > 1 or delay else None
+    fragments = _checks.static_integer("fragments", fragments, 1, fixed)
+    delay = _checks.static_integer("delay", delay, 0, fixed and fixed - 1)
+    if not fixed and (fragments > 1 or delay):
+        raise ValueError("fragments and delay need windows of one length: give every a whole number.")
+    streaming = Streaming(averaging, fixed, fragments, delay) if fixed and (fragments > 1 or delay) else None
     if streaming and average_state:
         raise ValueError(
             "average_state sends all of inner's state at once: leave it out, or fragments and delay."
         )
 
-    def init(params: Any) -> Any:
+    def own_state(params: Any) -> Any:
         count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         anchor, *rest = (None, None, streaming.init(params)) if streaming else averaging.init(params)
-        return LocalStepsState(count, weight, anchor, inner.init(params), *rest)
+        return LocalStepsState(count, weight, anchor, None, *rest)
+
+    def init(params: Any) -> Any:
+        arrays = jax.tree.map(
+            lambda p: jnp.zeros_like(p) if isinstance(p, jax.ShapeDtypeStruct) else p, params
+        )
+        return own_state(arrays)._replace(inner=inner.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("local_steps needs the parameters: call update(grads, state, params).")
         axes.require_per_worker(updates, axes.names(axis_name), extra)
-        given = as_weight(extra.get("weight"))
+        state, given = _anchored(state, lambda: own_state(params)), as_weight(extra.get("weight"))
         call = Call(
             inner, updates, state.inner, params, extra if given is None else {**extra, "weight": given}
         )
@@ -114,7 +140,7 @@ def local_steps(
             flush_of(extra),
         )
         if streaming:  # Its windows are open until a flush.
-            opened = opened._replace(count=state.count % every + 1)
+            opened = opened._replace(count=state.count % streaming.every + 1)
             out, parts = streaming.update(local, state.exchange, params, opened.count, given, flush)
             weight = jnp.max(jnp.stack([part.weight for part in parts]))
             return out, opened._replace(
@@ -130,13 +156,13 @@ def local_steps(
 
             return when(active, meet, carry)
 
-        ends = (opened.count >= every) | flush
+        ends = (opened.count >= (every(state.exchange.count) if callable(every) else every)) | flush
         before = (
             local,
             Common(state.anchor, state.outer, state.exchange),
             inner_state if average_state else None,
         )
-        out, (anchor, *rest), averaged = when(ends, close, before, every=every)
+        out, (anchor, *rest), averaged = when(ends, close, before, every=fixed)
         count, weight = (jnp.where(ends, 0, x) for x in opened[:2])
         return out, LocalStepsState(count, weight, anchor, averaged if average_state else inner_state, *rest)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad import _checks
 from jaxgrad._share.delay import DelayState
 from jaxgrad._share.weights import flush_of
 from jaxgrad._trees import nodes
@@ -29,6 +30,11 @@ class LocalStepsState(NamedTuple):
     inner: Any
     outer: Any
     exchange: Any
+
+
+def check_every(every: Any) -> Any:
+    """A user's `every`: an int, or a function from the number of windows so far to one."""
+    return every if callable(every) else _checks.static_integer("every", every, 1)
 
 
 def has_window(state: Any) -> bool:

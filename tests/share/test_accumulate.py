@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
+from tests.train.test_silence import temporaries
 from tests.workers import AXIS, MAPS, Team, heavy_tailed, run_alone
 
 
@@ -22,6 +23,20 @@ def test_matches_multisteps_and_counts_inner_steps():
     out, state = run_alone(jg.accumulate(adam, 4), grads)
     np.testing.assert_allclose(out, run_alone(optax.MultiSteps(adam, 4), grads)[0], rtol=1e-5)
     assert state.inner[0].count == 2
+
+
+def test_a_schedule_of_windows_matches_multisteps():
+    grads, adam = heavy_tailed(0, 13, 5), optax.adam(0.1)
+    every = lambda windows: jnp.minimum(windows + 1, 3)  # noqa: E731
+    out, state = run_alone(jg.accumulate(adam, every), grads)
+    np.testing.assert_allclose(out, run_alone(optax.MultiSteps(adam, every), grads)[0], rtol=1e-5)
+    assert np.flatnonzero(out[:, 0]).tolist() == [0, 2, 5, 8, 11]
+    assert jg.step_count(state) == 5
+
+
+@pytest.mark.slow
+def test_around_the_recipe_it_needs_its_total_and_one_temporary_model():
+    assert temporaries(jg.accumulate(jg.shared_rmsprop(0.1, axis_name=AXIS), 4)) < 1.1
 
 
 def test_weights_and_an_ignored_nan():

@@ -69,6 +69,22 @@ def test_diloco_matches_the_papers_algorithm():
         np.testing.assert_allclose([team.train(g) for g in window][-1], [anchor] * 4, atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [{}, {"fragments": 2}, {"fragments": 2, "delay": 1}], ids=str)
+def test_weights_loaded_after_init_are_no_move(options):
+    team = Team(jg.diloco(optax.sgd(0.1), 2, axis_name=AXIS, **options), np.zeros(4, np.float32), 2)
+    team.params = team.params + 5
+    assert all((team.train(np.zeros((2, 4), np.float32)) == 5).all() for _ in range(8))
+
+
+def test_a_schedule_of_windows():
+    team = Team(local_sgd(lambda windows: windows + 1), ONE, 2)
+    ends = [team.train(GRADS) for _ in range(10)]
+    assert [i for i, (a, b) in enumerate(ends, 1) if abs(a - b) < 1e-6] == [1, 3, 6, 10]
+    np.testing.assert_allclose(ends[-1], 1 - 10 * 0.15, rtol=1e-6)
+    with pytest.raises(ValueError, match="give every a whole number"):
+        local_sgd(lambda windows: 4, fragments=2)
+
+
 def test_it_needs_the_parameters():
     tx = local_sgd(2)
     with pytest.raises(ValueError, match="needs the parameters"):

@@ -10,6 +10,8 @@ from jaxgrad._compress.codec import Bits, Codec, Leaf
 from jaxgrad._compress.compressor import Compressor
 from jaxgrad._kernels import grid, random_bits
 
+_BLOCK_SIZE: Any = _checks.Default(256)
+
 
 class _Payload(NamedTuple):
     codes: Bits
@@ -40,7 +42,7 @@ class Quantize(Codec):
 
 
 def quantize(
-    bits: int, *, block_size: int = 256, stochastic: bool = False, seed: ArrayLike = 0
+    bits: int, *, block_size: int = _BLOCK_SIZE, stochastic: bool = False, seed: ArrayLike = 0
 ) -> Compressor:
     """Rounds every entry to `bits` bits, with one scale for each block of entries.
 

@@ -15,6 +15,7 @@ from jaxgrad._kernels import bits, elias_fano, sums
 from jaxgrad._kernels.magnitudes import magnitude_keys, max_magnitude
 from jaxgrad._kernels.select.search import Cut, find_cut
 
+_MAX_DENSITY: Any = _checks.Default(1, 16)
 _TAU_RANGE = (1e-30, 1e36)  # An adapting τ neither underflows nor overflows float32.
 
 
@@ -131,7 +132,7 @@ def threshold(
     tau: ArrayLike,
     *,
     density: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
-    max_density: float = 1 / 16,
+    max_density: float = _MAX_DENSITY,
     tau_decay: ArrayLike = 0.5 ** (1 / 20),
 ) -> Compressor:
     """Sends `sign(x) · τ` wherever `|x| ≥ τ`, and nothing elsewhere. Use it inside `error_feedback`.

@@ -1,0 +1,90 @@
+"""Taking the trees that optax's optimizers take: Equinox's, with their gaps, and Flax NNX's, with their variables."""
+
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from jaxgrad._trees import nodes
+
+
+class Unboxed(NamedTuple):
+    """Stands in a state for an NNX variable, under the same path."""
+
+    value: Any
+
+
+def unboxed(tree: Any) -> Any:
+    """A state without NNX variables, whose content `nnx.Optimizer` would take for one array like the parameter."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return tree
+
+    def one(node: Any) -> Any:
+        if not isinstance(node, nnx.Variable):
+            return node
+        return Unboxed(*jax.tree.leaves(node, is_leaf=lambda x: x is not node))
+
+    return jax.tree.map(one, tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+def require_arrays(params: Any) -> None:
+    """Raises for a leaf that is neither an array, its shape, nor a number."""
+    for path, x in jax.tree.leaves_with_path(params):
+        if not (hasattr(x, "dtype") or isinstance(x, numbers.Number)):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is a {type(x).__name__}, and init takes only arrays. "
+                "With Equinox, pass eqx.filter(model, eqx.is_inexact_array)."
+            )
+
+
+def _is_gap(x: Any) -> bool:
+    return x is None
+
+
+def _only_where(model: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda like, x: None if like is None else x, model, tree, is_leaf=_is_gap)
+
+
+def with_gradients(params: Any, updates: Any) -> Any:
+    """The parameters, with None for those whose update is None."""
+    if isinstance(params, optax.LookaheadParams):
+        return params._make(with_gradients(each, updates) for each in params)
+    return _only_where(updates, params) if params is not None and any(_gaps(updates)) else params
+
+
+def _gaps(tree: Any) -> list[bool]:
+    return [x is None for x in jax.tree.leaves(tree, is_leaf=_is_gap)]
+
+
+def on_any_tree(
+    init: Callable[[Any], Any], update: Callable[..., Any]
+) -> optax.GradientTransformationExtraArgs:
+    """A transformation whose `update` sees only parameters that have an update, and a state made for just those.
+
+    The state that the caller holds keeps its structure, and the part of it that belongs to other leaves.
+    """
+
+    def checked_init(params: Any) -> Any:
+        require_arrays(params)
+        return init(params)
+
+    def aligned_update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        is_unboxed = any(nodes(state, Unboxed))
+        if not is_unboxed and not any(_gaps(updates)):
+            return update(updates, state, params, **extra)
+        params = with_gradients(params, updates)
+        blank = jax.eval_shape(init, updates if params is None else params)
+        if is_unboxed:  # `nnx.Optimizer` gives variables to `init`, and arrays to `update`.
+            out, new = update(updates, _in_form_of(blank, state), params, **extra)
+            return out, _in_form_of(state, new)
+        out, new = update(updates, _only_where(blank, state), params, **extra)
+        return out, jax.tree.map(lambda x, old: old if x is None else x, new, state, is_leaf=_is_gap)
+
+    return optax.GradientTransformationExtraArgs(checked_init, aligned_update)
+
+
+def _in_form_of(model: Any, tree: Any) -> Any:
+    return jax.tree.structure(model).unflatten(jax.tree.leaves(tree))
