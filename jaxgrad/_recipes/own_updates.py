@@ -17,6 +17,7 @@ from jaxgrad._dtypes import is_numeric, narrow, widen
 from jaxgrad._kernels.intake import drafted
 from jaxgrad._kernels.platforms import may_be_sharded
 from jaxgrad._kernels.varying import varying_axes
+from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._share import axes
 from jaxgrad._share import delay as delays
@@ -108,7 +109,7 @@ def share_own_updates(
             warnings.warn(
                 f"{name} was given no parameters, so it leaves out its weight decay. Call "
                 "update(grads, state, params), or pass weight_decay=0.",
-                stacklevel=2,
+                stacklevel=3,
             )
         elif _checks.is_traced(shrinkage) or shrinkage:
             # The exchange counts the steps that had any weight, just as the schedule does.
@@ -124,7 +125,7 @@ def share_own_updates(
             out, new_shared = delays.run_ahead(out, params, new_shared, _LEAD / axes.worker_count(axis_name))
         return out, (after, new_shared)
 
-    return (wrapper if delays.check_delay(delay) else optax.GradientTransformationExtraArgs)(init, update)
+    return (wrapper if delays.check_delay(delay) else on_any_tree)(init, update)
 
 
 def _shrink(

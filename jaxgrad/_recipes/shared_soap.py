@@ -13,6 +13,7 @@ from jaxgrad import _checks
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.schemes.best_of import best_of
 from jaxgrad._compress.state import CompressorState
+from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
 from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
@@ -23,7 +24,7 @@ from jaxgrad._share.inner import if_weighted
 from jaxgrad._timing.local_steps import local_steps
 from jaxgrad._trees import nodes
 
-_ON_EVERY_STEP = 100
+_ON_EVERY_STEP: Any = _checks.Default(100)
 # Within a window, a worker takes this part of its own steps. They are mostly noise, which only the mean takes out.
 _OWN_PART = 0.25
 
@@ -52,7 +53,7 @@ def _ahead(
             lambda x: less if x is exchange else x, state, is_leaf=lambda x: x is exchange
         )
 
-    return optax.GradientTransformationExtraArgs(windows.init, update)
+    return on_any_tree(windows.init, update)
 
 
 def shared_soap(
