@@ -9,7 +9,7 @@ import numpy as np
 
 LAYERS, WIDTH, BATCH = 8, 1024, 64
 RATE = 1e-4
-WINDOW = 16
+WINDOW, LONG_WINDOW = 16, 128
 
 
 def weights() -> list[np.ndarray]:

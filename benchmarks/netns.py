@@ -85,6 +85,11 @@ def two_machines(
             )
         for machine in (first, second):
             bring_up(machine, bits_per_second)
+            if (
+                round_trip_ms
+            ):  # Otherwise TCP starts slowly again after every pause, over several round trips.
+                setting = "/proc/sys/net/ipv4/tcp_slow_start_after_idle"
+                _run(f"ip netns exec {machine.namespace} tee {setting}", "0")
         yield first, second
 
 
@@ -158,8 +163,8 @@ def remove(machine: Machine) -> None:
     _run(f"ip netns delete {machine.namespace}")
 
 
-def _run(command: str) -> str:
-    result = subprocess.run(command.split(), capture_output=True, text=True, check=False)
+def _run(command: str, text: str | None = None) -> str:
+    result = subprocess.run(command.split(), input=text, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"`{command}` failed: {result.stderr.strip()}")
     return result.stdout

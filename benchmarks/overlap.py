@@ -1,39 +1,48 @@
 """Steps through `fit` on two machines that are far apart, against the same machines training alone."""
 
 from benchmarks import link, netns
-from benchmarks.mlp import WINDOW
+from benchmarks.mlp import BATCH, LONG_WINDOW, WINDOW
 from benchmarks.report import Row
 
 why_unavailable = netns.why_no_delay
-_RATE = 1e8
+RATE = 1e8
+_STEP_MS = 100
 # Otherwise glibc maps a step's temporaries afresh each time, if they are over 32 MB. The peer gets it too.
 KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
-def _measure(round_trip_ms: int, **runs: str) -> dict[str, list[list[float]]]:
+def _measure(round_trip_ms: int, batch: int, **runs: str) -> dict[str, list[list[float]]]:
     """For each run and process, the ms of a step and the examples a second."""
     found = link.run_pair(
-        _RATE, "benchmarks.overlap_jax", *runs.values(), round_trip_ms=round_trip_ms, env=KEEP_MEMORY
+        RATE, "benchmarks.overlap_jax", batch, *runs.values(), round_trip_ms=round_trip_ms, env=KEEP_MEMORY
     )
     return dict(zip(runs, found, strict=True))
 
 
+def batch_size() -> int:
+    """The multiple of 16 examples at which AdamW alone takes about 100 ms a step here."""
+    small, large = (_measure(0, size, plain="plain:16")["plain"][0][0] for size in (BATCH, 3 * BATCH))
+    return max(16, 16 * round(BATCH * (1 + 2 * (_STEP_MS - small) / (large - small)) / 16))
+
+
 def rows() -> list[Row]:
     """The slower machine counts."""
+    batch = batch_size()
     near = _measure(
         50,
+        batch,
         mapped="adamw:40:alone",
         plain="plain:40",
         prompt="shared_rmsprop:20",
         delay="delay:40",
         between="between:40",
-        apart=f"diloco:{4 * WINDOW}:alone:slow",
-        together=f"diloco:{8 * WINDOW}:slow:balance",
+        apart=f"diloco:{LONG_WINDOW}:alone:slow",
+        together=f"diloco:{LONG_WINDOW}:slow:balance",
     )
-    far = _measure(150, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
+    far = _measure(150, batch, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
     ms = {name: max(step for step, _ in each) for name, each in (near | far).items()}
     apart, together = (sum(rate for _, rate in near[name]) for name in ("apart", "together"))
-    adamw = "AdamW alone", min(ms["mapped"], ms["plain"])
+    adamw = f"AdamW alone, {batch} examples", min(ms["mapped"], ms["plain"])
     return [
         Row("50 ms: `shared_rmsprop`", ms["prompt"], *adamw, as_cost=True),
         Row("50 ms: `shared_rmsprop(delay=1)`", ms["delay"], *adamw, as_cost=True),

@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 import jaxgrad
 from benchmarks import mlp
-from benchmarks.mlp import WINDOW
+from benchmarks.mlp import LONG_WINDOW, WINDOW
 
 _ON_AXIS: Any = {"axis_name": "workers"}
 _ADAMW = optax.adamw(mlp.RATE)
@@ -29,7 +29,7 @@ RECIPES = {
     "between": jaxgrad.local_steps(_ADAMW, 10**6, **_ON_AXIS, compressor=jaxgrad.best_of(64)),
     "muloco": jaxgrad.muloco(mlp.RATE, every=WINDOW, fragments=2, delay=1, **_ON_AXIS),
     "diloco": jaxgrad.diloco(
-        _ADAMW, 4 * WINDOW, compressor=jaxgrad.error_feedback(jaxgrad.best_of(64)), **_ON_AXIS
+        _ADAMW, LONG_WINDOW, compressor=jaxgrad.error_feedback(jaxgrad.best_of(64)), **_ON_AXIS
     ),
 }
 
@@ -48,9 +48,9 @@ class _Clock(jaxgrad.Listener):
             )
 
 
-def _batches() -> Iterator[np.ndarray]:
+def _batches(size: int) -> Iterator[np.ndarray]:
     return itertools.cycle(
-        np.random.default_rng(jax.process_index()).standard_normal((8, mlp.BATCH, mlp.WIDTH), "f4")
+        np.random.default_rng(jax.process_index()).standard_normal((8, size, mlp.WIDTH), "f4")
     )
 
 
@@ -65,18 +65,18 @@ def trainer(recipe: str, alone: bool) -> Any:
     return jaxgrad.data_parallel(_loss, RECIPES[recipe], mesh)
 
 
-def _run(recipe: str, alone: bool, steps: int, first: int, balance: bool) -> list[float]:
+def _run(recipe: str, alone: bool, size: int, steps: int, first: int, balance: bool) -> list[float]:
     """The ms of a step, and this process's examples a second."""
     (init, step), clock = trainer(recipe, alone), _Clock(first, first + steps)
     state = init(mlp.weights(), model_state=0.0)
     jaxgrad.fit(
-        step, state, _batches(), steps=first + steps, listeners=[clock], progress=False, balance=balance
+        step, state, _batches(size), steps=first + steps, listeners=[clock], progress=False, balance=balance
     )
     seconds, examples = np.diff(clock.readings, axis=0)[0]
     return [1e3 * seconds / steps, examples / seconds]
 
 
-def _plain(steps: int) -> list[float]:
+def _plain(size: int, steps: int) -> list[float]:
     """The same for AdamW under plain `jit`, with no jaxgrad in it."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -85,14 +85,14 @@ def _plain(steps: int) -> list[float]:
         return optax.apply_updates(params, updates), state
 
     carry, times = (jax.device_put(mlp.weights()), _ADAMW.init(mlp.weights())), []
-    for batch in itertools.islice(_batches(), _WARM_UP + steps):
+    for batch in itertools.islice(_batches(size), _WARM_UP + steps):
         carry = jax.block_until_ready(step(*carry, batch))
         times.append(time.perf_counter())
     seconds = (times[-1] - times[-1 - steps]) / steps
-    return [1e3 * seconds, mlp.BATCH / seconds]
+    return [1e3 * seconds, size / seconds]
 
 
-def main(runs: list[str]) -> None:
+def main(size: int, runs: list[str]) -> None:
     """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop on the second core) and `:balance`."""
     jaxgrad.initialize()
     found = []
@@ -102,10 +102,12 @@ def main(runs: list[str]) -> None:
             if "slow" in flags and jax.process_index()
             else None
         )
-        first = 4 * WINDOW if "balance" in flags else _WARM_UP
+        first = 2 * WINDOW if "balance" in flags else _WARM_UP
         alone, balance = "alone" in flags, "balance" in flags
         found.append(
-            _plain(int(steps)) if recipe == "plain" else _run(recipe, alone, int(steps), first, balance)
+            _plain(size, int(steps))
+            if recipe == "plain"
+            else _run(recipe, alone, size, int(steps), first, balance)
         )
         print(recipe, *flags, f"{found[-1][0]:.0f} ms, {found[-1][1]:.0f} examples/s", file=sys.stderr)
         if hog:
@@ -116,4 +118,4 @@ def main(runs: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -12,10 +12,21 @@ import time
 from typing import Any
 
 from benchmarks import mlp
-from benchmarks.link import run_pair, why_unavailable
+from benchmarks.link import run_pair
+from benchmarks.netns import why_no_delay
+from benchmarks.overlap import KEEP_MEMORY
 
-LINKS = {"100 Mbit/s": 1e8, "1 Gbit/s": 1e9}
-RECIPES = ("dense", "quantize", "random_k", "shared_rmsprop")
+_EVERY_STEP = ("dense", "quantize", "random_k", "shared_rmsprop")
+# The rate, the round trip in ms, and the recipes.
+LINKS = {
+    "100 Mbit/s": (1e8, 0, _EVERY_STEP),
+    "1 Gbit/s": (1e9, 0, _EVERY_STEP),
+    "100 Mbit/s, 50 ms": (
+        1e8,
+        50,
+        ("dense", "shared_rmsprop", "shared_rmsprop_delay", "diloco", "diloco_streaming"),
+    ),
+}
 SECONDS_FOR_EACH = 1.5
 
 
@@ -42,27 +53,32 @@ def work(link: str) -> dict[str, Any]:
             data = batches[number % len(batches), : mlp.BATCH * mesh.size]
             batch = jax.make_array_from_callback(data.shape, rows, data.__getitem__)
             start = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, batch))
+            state, _ = jax.block_until_ready(step(state, batch, average=False))
             times.append(time.perf_counter() - start)
-        return statistics.median(times[2:])
+        return statistics.mean(times[2:])
 
     alone = step_time(jaxgrad.rmsprop(1e-4, momentum=0.9), jax.local_devices(), 20)
-    plan = jaxgrad.plan(params, workers=2, bandwidth=link, compute_time=alone, recipes=RECIPES)
+    rate, round_trip_ms, recipes = LINKS[link]
+    described = {"bandwidth": f"{rate}bit/s", "latency": round_trip_ms / 2e3}
+    plan = jaxgrad.plan(params, workers=2, **described, compute_time=alone, recipes=recipes)
     results = {}
     for option in plan.options:
         tx = eval(option.code, {"jaxgrad": jaxgrad, "optax": optax, "lr": 1e-4})
         steps = multihost_utils.broadcast_one_to_all(np.int32(max(2, SECONDS_FOR_EACH / option.step_time)))
+        steps = -(-steps // option.every) * option.every  # Whole windows.
         results[option.name] = (option.step_time, step_time(tx, jax.devices(), int(steps)))
     return {"alone": alone, "recipes": results}
 
 
 def main() -> None:
-    if reason := why_unavailable():
+    if reason := why_no_delay():
         sys.exit(reason)
     print("| Link | Recipe | Predicted, ms | Measured, ms | Error |\n| --- | --- | --: | --: | --: |")
     notes = []
-    for link in LINKS:
-        results = run_pair(LINKS[link], "benchmarks.plan_accuracy", link)
+    for link, (rate, round_trip_ms, _) in LINKS.items():
+        results = run_pair(
+            rate, "benchmarks.plan_accuracy", link, round_trip_ms=round_trip_ms, env=KEEP_MEMORY
+        )
         times = results["recipes"]
         for name, (predicted, measured) in times.items():
             error = predicted / measured - 1

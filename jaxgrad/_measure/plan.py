@@ -21,6 +21,9 @@ from jaxgrad._measure.units import parse_bandwidth, parse_count, parse_seconds
 from jaxgrad._optimizers.rmsprop import rmsprop
 
 _BEFORE_THE_OPTIMIZER = 0.8  # The share of the compute time that an exchange can hide behind.
+# Gloo, which joins CPUs, sends only once the receiver has asked. In an all-gather, the request for the second half
+# waits behind the first, so the link is half idle for a time.
+_GLOO_TRIPS, _GLOO_GATHER = 2, 1.5
 
 
 def plan(
@@ -77,20 +80,23 @@ def plan(
 
     timed = codec_times([recipe for recipe in chosen if recipe.name != "dense"], leaves, workers)
     whole, share = (sum(nbytes(x, among) for x in leaves) for among in (1, devices))
-    options = []
+    options, on_cpu = [], jax.default_backend() == "cpu"
     for recipe in chosen:
         sent = bytes_per_step(recipe, leaves, workers, devices)
         tx, optimizer = recipe.build(1.0, workers), rmsprop(1.0, momentum=recipe.momentum)
         gathered = _gathered_bytes(recipe, leaves, workers, devices)
         # The devices divide the work, except on the leaves that each holds whole.
         work = min(1, (share + gathered * (1 - 1 / devices)) / whole)
+        idle = (_GLOO_GATHER - 1) * bytes_per_step(recipe, leaves, workers, devices, only="all_gather")
         parts = {
             "codec_time": timed.get(recipe.name, 0.0) * work,
-            "latency_time": latency_seconds * hops_per_step(recipe, leaves, workers),
-            "transfer_time": transfer_time(sent, bits_per_second),
+            "latency_time": latency_seconds
+            * hops_per_step(recipe, leaves, workers)
+            * (_GLOO_TRIPS if on_cpu else 1),
+            "transfer_time": transfer_time(sent + on_cpu * idle, bits_per_second),
         }
         # No compiler runs a window's conditional exchange beside other work, and the CPU's runs none so.
-        overlaps = recipe.delay and recipe.every == 1 and jax.default_backend() != "cpu"
+        overlaps = recipe.delay and recipe.every == 1 and not on_cpu
         overlap = overlaps * _BEFORE_THE_OPTIMIZER * compute_seconds
         waiting = max(parts["latency_time"] + parts["transfer_time"] - overlap, 0)
         options.append(
@@ -120,13 +126,16 @@ def plan(
     )
 
 
-def bytes_per_step(recipe: Recipe, leaves: Leaves, workers: int, devices: int = 1) -> float:
-    """What one worker sends, on average."""
+def bytes_per_step(
+    recipe: Recipe, leaves: Leaves, workers: int, devices: int = 1, *, only: str | None = None
+) -> float:
+    """What one worker sends on average, or the part of it that goes by `only` one kind of collective."""
 
     def of_group(group: Group) -> float:
         # Each device sends for the shard that it has, which may be the whole leaf.
         copies = devices // shards(group.leaf.shape, devices) if _stays_in_place(group) else 1
-        return copies * Exchange((group,), workers).bytes_per_worker()
+        share = group.collectives.count(only) / len(group.collectives) if only else 1
+        return share * copies * Exchange((group,), workers).bytes_per_worker()
 
     sent = plans(
         recipe.build(1.0, workers), leaves, lambda origin: sum(map(of_group, origin.plan(workers).groups))
@@ -139,8 +148,7 @@ def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
 
     def hops(origin: Origin) -> int:
         collectives = {each for group in origin.plan(workers).groups for each in enumerate(group.collectives)}
-        # A window's weights are summed first. With a delay that is in another step, and waits for nothing.
-        weights = 2 * (recipe.every > 1 and not recipe.delay)
+        weights = 2 * (recipe.every > 1)  # A window's are summed first.
         return weights + sum(2 if kind == "psum" else 1 for _, kind in collectives)
 
     return sum(plans(recipe.build(1.0, workers), leaves, hops)) * (workers - 1) / recipe.every

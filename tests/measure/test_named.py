@@ -35,8 +35,7 @@ def lower(tx, workers, **extra):
 @pytest.mark.parametrize("workers", [2, 8])
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_the_line_of_code_sends_what_plan_says(recipe, workers):
-    # As `fit` does. With a delay, the weights are summed in another step, which `plan` leaves out.
-    extra = {"weight": 1.0} if recipe.every > 1 and not recipe.delay else {}
+    extra = {"weight": 1.0} if recipe.every > 1 else {}  # As `fit` does.
     written = lower(
         eval(recipe.code(workers), {"jaxgrad": jaxgrad, "optax": optax, "lr": 0.01}), workers, **extra
     )

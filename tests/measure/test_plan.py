@@ -25,7 +25,8 @@ def test_dense_by_hand():
     }
     (dense,) = jaxgrad.plan(model, **LINK, latency="2ms", recipes=["dense"]).options
     assert (dense.bytes_per_worker, dense.extra_memory, dense.codec_time) == (6e6, 0, 0)
-    assert dense.step_time == pytest.approx(0.1 + 6 * 0.002 + 0.048 * 1514 / 1448)
+    # On a CPU, each of the ring's six hops takes a round trip.
+    assert dense.step_time == pytest.approx(0.1 + 6 * 2 * 0.002 + 0.048 * 1514 / 1448)
 
 
 def test_a_leaf_that_the_devices_do_not_divide_stays_whole():
@@ -141,7 +142,16 @@ def test_a_delay_hides_the_link_behind_an_accelerators_gradient(monkeypatch):
     found = jaxgrad.plan([jax.ShapeDtypeStruct((64, 64), "float32")] * 8, **link, recipes=recipes)
     _, prompt, late, whole, streaming = found.options
     assert [x.step_time - x.codec_time for x in (prompt, late, streaming)] == pytest.approx(
-        [1.3, 1, 1.15], abs=1e-3
+        [1.3, 1, 1.3], abs=1e-3
     )
-    assert (whole.latency_time, streaming.latency_time) == pytest.approx((4 * 0.3 / 16, 4 * 2 * 0.3 / 16))
+    assert (whole.latency_time, streaming.latency_time) == pytest.approx((4 * 0.3 / 16, 4 * 4 * 0.3 / 16))
     assert streaming.bytes_per_worker == whole.bytes_per_worker
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "slower"), [("cpu", 1.5), ("gpu", 1)])
+def test_an_all_gather_is_slower_between_cpus(monkeypatch, backend, slower):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    link = {"workers": 2, "bandwidth": "8Mbit", "compute_time": "1s"}
+    _, gathered = jaxgrad.plan(jax.ShapeDtypeStruct((64, 64), "float32"), **link, recipes=["cast"]).options
+    assert gathered.transfer_time == pytest.approx(slower * 2 * 64 * 64 / 1e6 * 1514 / 1448)
