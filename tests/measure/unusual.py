@@ -19,12 +19,15 @@ _BOTH = (
     lambda x: (jax.scipy.special.erf(x), jax.nn.sigmoid(x), lax.rsqrt(x), jnp.round(x), jnp.i0(x)),
     lambda x: jax.random.normal(jax.random.key(x[0, 0].astype(int), impl="rbg"), (4,)),
     lambda x: jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (1, 1), "VALID").sum())(x),
+    lambda x: (jnp.piecewise(x, [x > 0], [jnp.sin, 1]), jnp.roll(x, x[0, 0].astype(int)), jnp.fft.irfft2(x)),
+    lambda x: (jnp.put(x, 2, 1, inplace=False), jnp.cross(x[:, :3], x[:, 1:])),
+    lambda x: (jnp.linalg.svd(x), jnp.linalg.eigh(x), jnp.linalg.qr(x), jnp.linalg.cholesky(x)),
+    lambda x: (jnp.linalg.solve(x, x), jnp.linalg.slogdet(x)),
     lambda x: x.at[x[0].astype(int)].add(jnp.array([[jnp.nan, jnp.inf, 0, 1]] * 4)),
 )
 # A GPU needs libraries for these that its compiler alone does not bring.
 _ON_CPU = (
-    lambda x: (jnp.linalg.svd(x), jnp.linalg.eigh(x), jnp.linalg.qr(x), jnp.linalg.cholesky(x)),
-    lambda x: (jnp.linalg.solve(x, x), jnp.linalg.eig(x), jnp.linalg.slogdet(x)),
+    jnp.linalg.eig,
     lambda x: jax.pure_callback(abs, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
 )
 

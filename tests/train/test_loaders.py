@@ -1,6 +1,7 @@
 """`fit` takes batches as the usual loaders give them, in every dtype."""
 
 import collections
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from tests.train.problem import EachStep, dense_sgd
 
 DTYPES = {np.dtype(x).name: np.dtype(x) for x in vars(jnp).values() if isinstance(x, type(jnp.float32))}
 # JAX names these, but cannot compile a program that has them.
-DTYPES = {name: x for name, x in DTYPES.items() if "float6_" not in name and not name.endswith("int1")}
+DTYPES = {name: x for name, x in DTYPES.items() if not re.search("float6_|int1$|complex32", name)}
 BITS = np.array([1, 0, 1, 1, 0, 1, 0])  # Batches of 4 and 3, on two workers.
 
 
