@@ -1,8 +1,8 @@
 """Fine-tunes distilgpt2, as a Flax NNX model under plain `jit`, with dense AdamW and then with jaxgrad.
 
 Each of two workers shards the model over its own devices. Run it with `python examples/distilgpt2.py`, after
-`pip install flax huggingface-hub safetensors tokenizers`. It downloads 350 MB, and uses every accelerator, or else
-four virtual CPU devices.
+`pip install flax huggingface-hub safetensors tokenizers`. It downloads 350 MB, and uses every accelerator, or with
+fewer than two, four virtual CPU devices.
 """
 
 import argparse
@@ -104,7 +104,8 @@ def main() -> None:
     args = parser.parse_args()
 
     jax.config.update("jax_num_cpu_devices", 4)
-    mesh = Mesh(np.reshape(jax.devices(), (WORKERS, -1)), ("workers", "fsdp"))
+    devices = jax.devices() if jax.device_count() > 1 else jax.devices("cpu")
+    mesh = Mesh(np.reshape(devices, (WORKERS, -1)), ("workers", "fsdp"))
     jax.set_mesh(mesh)
     graphdef, params = load_model(args.layers)
     params = jax.device_put(params, jax.tree.map(lambda x: P(None, "fsdp") if x.ndim > 1 else P(), params))

@@ -1,7 +1,8 @@
 """FSDP: a machine's devices each hold a shard of the model, which they exchange compressed across machines.
 
 Alone, it divides its devices into two pretend machines. For real ones, start one process on each, as
-`jaxgrad launch --nproc-per-node 2 examples/fsdp.py` does on this one.
+`jaxgrad launch --nproc-per-node 2 examples/fsdp.py` does on this one. With only one GPU, set
+`JAX_PLATFORMS=cpu`.
 """
 
 from collections.abc import Iterator

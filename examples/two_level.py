@@ -1,7 +1,8 @@
 """Two levels: gradients are averaged densely within a machine, and travel compressed between machines.
 
 Alone, it divides its devices into two pretend machines. For real ones, start one process on each, as
-`jaxgrad launch --nproc-per-node 2 examples/two_level.py` does on this one.
+`jaxgrad launch --nproc-per-node 2 examples/two_level.py` does on this one. With only one GPU, set
+`JAX_PLATFORMS=cpu`.
 """
 
 from collections.abc import Iterator

@@ -92,7 +92,7 @@ def pretend_installed(monkeypatch, versions):
     ("versions", "wanted"),
     [
         ({}, []),
-        ({"jax": "0.7.2"}, ["jax[]==FLOOR"]),
+        ({"jax": "0.7.2", "flax": "0.11.2"}, ["jax[]==FLOOR", "flax==0.12.8"]),
         ({"jax": "0.7.2", "jax-cuda12-plugin": "0.7.2"}, ["jax[cuda12]==FLOOR"]),
         ({"jax": "0.7.2", "libtpu": "0.0.21.1"}, ["jax[tpu]==FLOOR"]),
         ({"jax": "9.0", "jax-cuda13-plugin": "9.0"}, ["jax==9.0"]),
