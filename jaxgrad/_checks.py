@@ -45,7 +45,7 @@ def static_number(name: str, value: Any, low: float, high: float = math.inf, end
     """`value` as a float, checked to lie between `low` and `high`. `ends` says which bounds are allowed."""
     x = _scalar(name, value)
     if not (low < x < high or (x == low and ends[0] == "[") or (x == high and ends[1] == "]")):
-        message = f"{name} must be in {ends[0]}{low:g}, {high:g}{ends[1]}, got {x!r}."
+        message = f"{name} must be in {ends[0]}{float(low):g}, {high:g}{ends[1]}, got {x!r}."
         if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
             message += (
                 f" It may have been rounded to {value.dtype}:"

@@ -1,4 +1,4 @@
-"""Updating an array in its place."""
+"""Running means, and updating an array in its place."""
 
 from typing import Any, TypeVar
 
@@ -10,6 +10,9 @@ from jaxgrad._kernels.fences import stored
 from jaxgrad._kernels.magnitudes import square
 
 T = TypeVar("T")
+
+# Of a mean over the root of a mean square. Adam's defaults keep that below 8, and other decays do not bound it.
+LONGEST_STEP = 100.0
 
 
 def read(params: Any, grads: Any) -> tuple[Any, Any, Array]:
@@ -28,6 +31,20 @@ def added(param: Array, update: Any) -> Array:
 def in_place(tree: T, earlier: Array | None = None) -> T:
     """The arrays, all computed before any is used. Around a state's update, that lets a CPU do it in place."""
     return stored(tree, earlier)
+
+
+def bounded(x: Array, largest: float | None = None) -> Array:
+    """`x` with its finite magnitudes cut to `largest`, by default so that a running mean of squares cannot overflow."""
+    largest = largest or float(jnp.finfo(x.dtype).max) ** 0.5 / 16
+    cut = (
+        x * (largest / jnp.maximum(jnp.abs(x), largest)) if jnp.iscomplexobj(x) else x.clip(-largest, largest)
+    )
+    return jnp.where(jnp.isfinite(x), cut, x)
+
+
+def unbiased(mean: Array, decay: Any, count: Array) -> Array:
+    """A running mean of `count` values, corrected for its start at zero. `decay` may be within a rounding of 1."""
+    return mean / -jnp.expm1(count * jnp.log1p(jnp.asarray(decay - 1, jnp.finfo(mean.dtype).dtype)))
 
 
 def blend(old: Array, decay: Any, new: Array, weight: Any) -> Array:

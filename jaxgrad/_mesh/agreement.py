@@ -8,12 +8,13 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxgrad._share.axes import EXCHANGES, names
+from jaxgrad._share.axes import EXCHANGES, exchanged_over, names
 
-# What is known of a value: the names of the axes along which it may differ, and these two marks.
+# What is known of a value: the names of the axes along which it may differ, and these marks.
 Marks = frozenset[Hashable]
 GRADIENT = object()  # It depends on a gradient,
 EXCHANGED = object()  # and on one that has been exchanged.
+STALLS = object()  # It comes of an exchange that only some workers may enter.
 _ROOM = object()  # See `conditional.spare`.
 
 _SAME_FOR_ALL = ("psum", "pmax", "pmin", "all_gather")
@@ -60,7 +61,8 @@ def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
         return inputs
     if kind == "cond":
         branches = [_follow(branch, inputs[1:]) for branch in inner]
-        return [inputs[0].union(*each) for each in zip(*branches, strict=True)]
+        stalls = GRADIENT in inputs[0] and any(inputs[0] & set(exchanged_over(each)) for each in inner)
+        return [inputs[0].union(*each, [STALLS] * stalls) for each in zip(*branches, strict=True)]
     if kind == "while":
         split, body = params["cond_nconsts"], params["body_jaxpr"].jaxpr
         start = [each - {_ROOM} for each in inputs[split:]]

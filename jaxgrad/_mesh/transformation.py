@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxgrad import _checks
+from jaxgrad._compress.state import CompressorState
 from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels import platforms, sharded
 from jaxgrad._kernels.fences import LARGE
@@ -20,10 +21,15 @@ from jaxgrad._kernels.moments import in_place
 from jaxgrad._mesh import agreement, placement, weights
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, show_constants
 from jaxgrad._optimizers import inputs
+from jaxgrad._timing.window import open_window
+from jaxgrad._trees import nodes
 
 _OWN_GRADIENTS = (
     "Gradients from jax.grad are already averaged, by a dense all-reduce. Take each worker's own from "
     "jaxgrad.value_and_grad, with the same mesh and axis_name, and put transformations of them inside on_mesh."
+)
+_WRAPPERS = (
+    "A wrapper that uses the gradient itself, as optax's mechanize and sam do, goes after share in a chain."
 )
 
 
@@ -218,7 +224,7 @@ class _Program:
         return add_axis(updates) if self.per_worker else updates, add_axis(in_place(new))
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:
-        """Raises if workers with one copy of the parameters would move it apart, and warns of a leaf never shared."""
+        """Raises if workers with one copy of the parameters would move it apart or hang. With a copy each, warns."""
         workers, (state, (_, own), _, _) = self.workers, arguments
         same, differs = frozenset(), frozenset(name for name in workers.names if workers.mesh.shape[name] > 1)
         gradient = differs | {agreement.GRADIENT}
@@ -241,12 +247,22 @@ class _Program:
                 f"tx exchanges nothing{shown}, so each worker will train a model of its own. Chain it with "
                 f"jaxgrad.share(axis_name={workers.axis_name!r}), or use jaxgrad.shared_rmsprop."
             )
-            if not self.per_worker:
-                raise ValueError(message)
-            warnings.warn(message, stacklevel=1)
-        elif apart and not self.per_worker:
-            raise ValueError(
-                f"tx gives each worker of {workers.axis_name!r} its own update of {next(iter(apart))}. Check that it "
-                "exchanges over that axis_name. If the workers' parameters are meant to differ, as with local_steps, "
-                "make them by jaxgrad.replicate and pass per_worker_params=True to on_mesh and value_and_grad."
+        elif any(agreement.STALLS in each for each in marks):
+            message = (
+                "In tx, each worker's own gradient decides whether it exchanges, so they will hang once they disagree. "
+                "In place of optax.apply_if_finite or a should_skip_update_fn, use jaxgrad.skip_nonfinite."
             )
+        elif apart and not self.per_worker:
+            message = (
+                f"tx gives each worker of {workers.axis_name!r} its own update of {next(iter(apart))}. Check that it "
+                f"exchanges over that axis_name. {_WRAPPERS} If the workers' parameters are meant to differ, as with "
+                "local_steps, make them by jaxgrad.replicate and pass per_worker_params=True to on_mesh and "
+                "value_and_grad."
+            )
+        elif apart and any(nodes(state, CompressorState)) and open_window(state) is None:
+            message = f"tx gives each worker its own update of {next(iter(apart))}, so they drift apart. {_WRAPPERS}"
+        else:
+            return
+        if not self.per_worker:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)

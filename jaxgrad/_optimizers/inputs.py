@@ -1,9 +1,10 @@
 """Taking the trees that optax's optimizers take: Equinox's, with their gaps, and Flax NNX's, with their variables."""
 
+import dataclasses
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import optax
@@ -11,10 +12,13 @@ import optax
 from jaxgrad._trees import nodes
 
 
-class Unboxed(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Unboxed:
     """Stands in a state for an NNX variable, under the same path."""
 
     value: Any
+    box: Any = dataclasses.field(metadata={"static": True})  # The variable's structure.
 
 
 def unboxed(tree: Any) -> Any:
@@ -25,9 +29,19 @@ def unboxed(tree: Any) -> Any:
     def one(node: Any) -> Any:
         if not isinstance(node, nnx.Variable):
             return node
-        return Unboxed(*jax.tree.leaves(node, is_leaf=lambda x: x is not node))
+        (value,), box = jax.tree.flatten(node, is_leaf=lambda x: x is not node)
+        return Unboxed(value, box)
 
     return jax.tree.map(one, tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+
+def _boxed(tree: Any) -> Any:
+    def is_unboxed(x: Any) -> bool:
+        return isinstance(x, Unboxed)
+
+    return jax.tree.map(
+        lambda x: x.box.unflatten([x.value]) if is_unboxed(x) else x, tree, is_leaf=is_unboxed
+    )
 
 
 def require_arrays(params: Any) -> None:
@@ -77,8 +91,8 @@ def on_any_tree(
             return update(updates, state, params, **extra)
         params = with_gradients(params, updates)
         blank = jax.eval_shape(init, updates if params is None else params)
-        if is_unboxed:  # `nnx.Optimizer` gives variables to `init`, and arrays to `update`.
-            out, new = update(updates, _in_form_of(blank, state), params, **extra)
+        if is_unboxed:  # `update` may get variables as `init` did or, from `nnx.Optimizer`, arrays.
+            out, new = update(updates, _in_form_of(_boxed(blank), state), params, **extra)
             return out, _in_form_of(state, new)
         out, new = update(updates, _only_where(blank, state), params, **extra)
         return out, jax.tree.map(lambda x, old: old if x is None else x, new, state, is_leaf=_is_gap)

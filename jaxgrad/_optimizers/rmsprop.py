@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
-from jaxgrad._kernels.moments import blend
+from jaxgrad._kernels.moments import blend, bounded
 from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._trees import for_each_leaf
 
@@ -67,7 +67,8 @@ def scale_by_rmsprop(
 
     Returns:
         A transformation whose output is `g / sqrt(v' + eps)`, and whose state has `count`, `mu` (m) and `nu` (v).
-        Bias correction of the centered form does subtract, and is clamped at zero.
+        A steady gradient has no variance, so the centered divisor is at least 1e-6 of the mean. A gradient too large
+        to square counts as the largest that is not, about 1e18 in float32.
     """
     return scale_by_moments(decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction)
 
@@ -79,10 +80,10 @@ def scale_by_moments(
     eps_in_sqrt: bool = True,
     centered: bool = False,
     bias_correction: bool = False,
-    least_variance: float = 0.0,
+    least_variance: float = 1e-12,
     weighted: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`scale_by_rmsprop`, whose corrected variance, with `eps`, is at least `least_variance` of the squared mean.
+    """`scale_by_rmsprop`, whose variance, with `eps`, is at least `least_variance` of the squared mean.
 
     If `weighted`, a call of weight zero returns zeros and moves nothing, with no copy of the state to go back to.
     """
@@ -109,20 +110,23 @@ def scale_by_moments(
         return jnp.exp(exponent), -1 / jnp.expm1(exponent)
 
     def scaled(bias_in: Callable[[Any], Any], g: Array, nu: Array, mu: Array | None = None) -> Array:
+        # At zero, the quotient would be NaN without `eps`, and the root's derivative even with it.
+        least = tiny = jnp.finfo(nu.dtype).tiny
         if bias_correction:
             power, correction = bias_in(nu.dtype)
             nu = nu * correction
             if mu is not None:
-                steady = _square(mu * correction)
-                nu = jnp.maximum(nu - steady * power, jnp.maximum(least_variance * steady - epsilon, 0))
-        # At zero, the quotient would be NaN without `eps`, and the root's derivative even with it.
-        tiny = jnp.finfo(nu.dtype).tiny
+                mu = mu * correction
+                nu = jnp.maximum(nu - _square(mu) * power, 0)
+        if mu is not None:
+            least = jnp.maximum(least_variance * _square(mu), tiny)
         if eps_in_sqrt:
-            return g * lax.rsqrt(jnp.maximum(nu + epsilon, tiny))
-        return g / (jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon)
+            return g * lax.rsqrt(jnp.maximum(nu + epsilon, least))
+        return g / jnp.maximum(jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon, jnp.sqrt(least))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        grads, count = widen(updates), jnp.asarray(optax.safe_increment(state.count))
+        grads = _map(lambda g, _: bounded(widen(g)), updates, state.nu)
+        count = jnp.asarray(optax.safe_increment(state.count))
         keep, fresh = rho, 1 - rho
         if weighted and extra.get("weight") is not None:
             counts = extra["weight"] != 0

@@ -13,11 +13,13 @@ from jax.typing import ArrayLike
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
 from jaxgrad._kernels.eigenbasis import turn_towards
+from jaxgrad._kernels.moments import LONGEST_STEP, bounded, unbiased
 from jaxgrad._optimizers.inputs import on_any_tree, unboxed
 from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
 
 BLOCK_SIZE: Any = _checks.Default(256)
 _ALWAYS_AFFORDABLE = 64  # A block may be this long however thin its matrix is.
+_SLOWEST = 1 - 2**-24  # A decay above this is 1 in float32, and its mean would never start.
 _LARGEST = 1e14  # Sums of squares of larger gradients could overflow float32.
 
 # The axes of a stack of matrices in blocks: i and j count the blocks, a and b the entries in one.
@@ -88,6 +90,8 @@ def _step(
 ) -> Any:
     """One leaf's update, and its new `mu`, `nu` and Gram matrices."""
     blocks = _in_blocks(view, sides, grad.shape)
+    decay, momentum = (x if x is None else jnp.minimum(x, _SLOWEST) for x in (rates.decay, rates.momentum))
+    rates = rates._replace(decay=decay, momentum=momentum)
 
     def rotate(x: Array, *, back: bool = False) -> Array:
         x = x.reshape(blocks)
@@ -95,9 +99,6 @@ def _step(
             if side is not None:
                 x = jnp.einsum(spec, side.basis.mT if back else side.basis, x)
         return x.reshape(grad.shape)
-
-    def unbiased(mean: Array, decay: Any) -> Array:
-        return mean / -jnp.expm1(count * jnp.log1p(jnp.asarray(decay - 1, nu.dtype)))
 
     def updated(spec: str, side: Side | None) -> Side | None:
         if side is None:
@@ -108,19 +109,17 @@ def _step(
         return Side(gram, side.basis)
 
     finite = jnp.isfinite(grad)
-    g = jnp.where(finite, widen(grad), 0)
-    g = (
-        g * (_LARGEST / jnp.maximum(jnp.abs(g), _LARGEST))
-        if jnp.iscomplexobj(g)
-        else g.clip(-_LARGEST, _LARGEST)
-    )
+    g = jnp.where(finite, bounded(widen(grad), _LARGEST), 0)
     direction = rotate(g)
     nu = rates.decay * nu + (1 - rates.decay) * (direction * direction.conj()).real
     if mu is not None:
         mu = rates.momentum * mu + (1 - rates.momentum) * g
-        direction = rotate(unbiased(mu, rates.momentum))
-    divisor = jnp.maximum(unbiased(nu, rates.decay) + rates.eps, jnp.finfo(nu.dtype).tiny)
-    out = jnp.where(finite, rotate(direction * lax.rsqrt(divisor), back=True), jnp.nan)
+        direction = rotate(unbiased(mu, rates.momentum, count))
+    divisor = jnp.maximum(unbiased(nu, rates.decay, count) + rates.eps, jnp.finfo(nu.dtype).tiny)
+    direction *= lax.rsqrt(divisor)
+    out = jnp.where(
+        finite, rotate(direction if mu is None else bounded(direction, LONGEST_STEP), back=True), jnp.nan
+    )
     return narrow(out, grad.dtype, saturate=True), mu, nu, tuple(map(updated, _GRAM, sides))
 
 
@@ -173,7 +172,8 @@ def scale_by_soap(
         decay: ρ, in [0, 1).
         eps: Is added under the root, so the default matches Adam's 1e-8.
         gram_decay: The decay of the Gram matrices, in [0, 1).
-        momentum: Adam's `b1`, or None for no momentum and no buffer.
+        momentum: Adam's `b1`, or None for no momentum and no buffer. A mean that outlasts `v` is cut to 100 times
+            its root.
         block_size: The bases are block diagonal, with blocks of up to this size that divide their side. A thin
             matrix has none longer than its other side or 64, whichever is more.
         matrices: How to read each leaf: a pattern, a tree of them that is a prefix of the parameters, or a function

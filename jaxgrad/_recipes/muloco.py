@@ -3,11 +3,13 @@
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import optax
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._compress.error_feedback import error_feedback
+from jaxgrad._kernels.moments import bounded
 from jaxgrad._optimizers.matrices import Matrices, check_matrices, map_matrices
 from jaxgrad._optimizers.rmsprop import in_wide_dtype
 from jaxgrad._recipes.diloco import diloco
@@ -81,7 +83,7 @@ def muloco(
         )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        return muon_for(updates).update(updates, state, params, **extra)
+        return muon_for(updates).update(jax.tree.map(bounded, updates), state, params, **extra)
 
     return diloco(
         in_wide_dtype(

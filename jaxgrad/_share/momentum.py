@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
+from jaxgrad._kernels.moments import LONGEST_STEP, bounded, unbiased
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._optimizers.rmsprop import in_wide_dtype
 from jaxgrad._share import axes
@@ -104,7 +105,7 @@ def share_adam_momentum(
 
     After the warm-up each worker adds its gradient to the common momentum, and what they share replaces that
     momentum. An entry that had no gradient in the warm-up has no variance to divide by, and stays still.
-    One with a very small variance takes very large steps.
+    One with a very small variance takes steps of up to 100 times the rate.
     Follow it with `optax.scale_by_learning_rate`.
 
     Args:
@@ -136,7 +137,7 @@ def share_adam_momentum(
     def update(grads: Any, state: Any, params: Any, weight: Any) -> tuple[Any, AdamMomentumState]:
         def warm() -> tuple[Any, Any, Any]:
             mean, _ = dense.update(grads, dense.init(grads), weight=weight)
-            nu = optax.tree.update_moment_per_elem_norm(mean, state.nu, beta2, 2)
+            nu = optax.tree.update_moment_per_elem_norm(jax.tree.map(bounded, mean), state.nu, beta2, 2)
             return optax.tree.update_moment(mean, state.mu, beta1, 1), nu, state.exchange
 
         def frozen() -> tuple[Any, Any, Any]:
@@ -146,11 +147,13 @@ def share_adam_momentum(
 
         mu, nu, exchanged = branch(state.count < warm_up, warm, frozen)
         count = jnp.asarray(optax.safe_increment(state.count))
-        out = jax.tree.map(
-            lambda m, v: m / (jnp.sqrt(v) + epsilon),
-            optax.tree.bias_correction(mu, beta1, count),
-            optax.tree.bias_correction(nu, beta2, jnp.minimum(count, warm_up)),
-        )
+
+        def step(m: Array, v: Array) -> Array:
+            m, v = unbiased(m, beta1, count), unbiased(v, beta2, jnp.minimum(count, warm_up))
+            root = jnp.sqrt(jnp.maximum(v, jnp.finfo(v.dtype).tiny))
+            return m / jnp.maximum(root + epsilon, jnp.abs(m) / LONGEST_STEP)
+
+        out = jax.tree.map(step, mu, nu)
         mu, nu = _where_finite(out, mu, state.mu), _where_finite(out, nu, state.nu)
         return out, AdamMomentumState(count, mu, nu, exchanged)
 

@@ -1,0 +1,234 @@
+"""Every transformation, inside and outside each of optax's wrappers, on the trees of each framework.
+
+Every pair of a transformation and a wrapper is traced, on one framework, and a seeded sample trains.
+With JAXGRAD_WHOLE_MATRIX=1, each pair is traced on every framework, and trains on one.
+"""
+
+import functools
+import itertools
+import os
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.flatten_util import ravel_pytree
+from optax import contrib
+
+import jaxgrad as jg
+from tests.ecosystem.models import FRAMEWORKS, model
+from tests.mesh.meshes import make_mesh
+from tests.workers import AXIS, stacked
+
+WHOLE = "JAXGRAD_WHOLE_MATRIX" in os.environ
+RATE, STEPS = 0.05, 24
+ON_AXIS = {"axis_name": AXIS}
+SGD = optax.sgd(RATE)
+feedback = jg.error_feedback
+
+
+def descending(tx):
+    return optax.chain(tx, SGD)
+
+
+def by_rank(tree):
+    return jax.tree.map(lambda x: x.ndim > 1, tree)
+
+
+def everywhere(value):
+    return lambda tree: jax.tree.map(lambda _: value, tree)
+
+
+# These stay the same objects from test to test, so that what they have jitted is traced once.
+ALONE = {
+    "rmsprop": jg.rmsprop(RATE, momentum=0.5, weight_decay=0.01),
+    "scale_by_rmsprop": descending(jg.scale_by_rmsprop(centered=True)),
+    "scale_by_soap": descending(jg.scale_by_soap(momentum=0.5)),
+    "top_k": descending(feedback(jg.top_k(density=0.5))),
+    "threshold": descending(feedback(jg.threshold(0.5, density=0.5, max_density=1.0))),
+    "random_k_and_cast": descending(
+        jg.per_leaf({True: jg.random_k(density=0.5), False: jg.cast("float16")}, by_rank)
+    ),
+}
+SHARED = {
+    "share": descending(jg.share(**ON_AXIS)),
+    "share_low_rank": descending(jg.share(feedback(jg.low_rank(2)), **ON_AXIS)),
+    "share_best_of_late": descending(jg.share(feedback(jg.best_of(2)), delay=1, **ON_AXIS)),
+    "masked_momentum": descending(
+        jg.share_masked_momentum(feedback(jg.top_k(density=0.5)), momentum=0.5, **ON_AXIS)
+    ),
+    "adam_momentum": descending(jg.share_adam_momentum(feedback(jg.quantize(4)), 4, **ON_AXIS)),
+    "shared_rmsprop": jg.shared_rmsprop(RATE, **ON_AXIS),
+    "shared_soap": jg.shared_soap(RATE, **ON_AXIS),
+}
+# The workers' parameters differ until a flush.
+DRIFTING = {
+    "shared_rmsprop_late": jg.shared_rmsprop(RATE, delay=1, **ON_AXIS),
+    "shared_soap_in_windows": jg.shared_soap(RATE, fewer_bytes=126, **ON_AXIS),
+    "muloco": jg.muloco(RATE, every=2, **ON_AXIS),
+}
+HOLDERS = {
+    "accumulate": lambda tx: jg.accumulate(optax.chain(jg.share(**ON_AXIS), tx), 2),
+    "skip_nonfinite": lambda tx: jg.skip_nonfinite(optax.chain(jg.share(**ON_AXIS), tx), **ON_AXIS),
+    "local_steps": lambda tx: jg.local_steps(tx, 2, average_state=True, **ON_AXIS),
+    "streaming": lambda tx: jg.diloco(tx, 2, outer_momentum=0.3, fragments=2, delay=1, **ON_AXIS),
+}
+OURS = ALONE | SHARED | DRIFTING | {name: hold(SGD) for name, hold in HOLDERS.items()}
+
+# As they are set here, these change no update.
+NEUTRAL = {
+    "named_chain": lambda tx: optax.named_chain(("ours", tx)),
+    "masked": lambda tx: optax.masked(tx, everywhere(True)),
+    "partition": lambda tx: optax.partition({"all": tx, "none": optax.adam(1.0)}, everywhere("all")),
+    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
+    "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step >= 0),
+    "conditionally_transform": lambda tx: optax.conditionally_transform(tx, lambda step: step >= 0),
+    "inject_hyperparams": lambda tx: optax.inject_hyperparams(lambda by: optax.chain(optax.scale(by), tx))(
+        1.0
+    ),
+    "reduce_on_plateau": lambda tx: optax.chain(tx, contrib.reduce_on_plateau(patience=1000)),
+}
+WRAPPERS = NEUTRAL | {
+    "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
+    "partition_in_two": lambda tx: optax.partition({True: tx, False: tx}, by_rank),
+    "flatten": optax.flatten,
+    "split_real_and_imaginary": contrib.split_real_and_imaginary,
+    "lookahead": lambda tx: optax.lookahead(tx, 2, 0.8, reset_state=False),
+    "schedule_free": lambda tx: contrib.schedule_free(tx, RATE),
+    "mechanize": lambda tx: contrib.mechanize(tx, s_init=0.1),
+    # It says that it takes any keyword, and takes none.
+    "sam": lambda tx: optax.GradientTransformation(*contrib.sam(tx, optax.sgd(1e-3))),
+}
+
+
+def training(tx, framework, wrapper=None):
+    """The first parameters and state, and a step down a bowl on which each worker has its own error."""
+    tx, (start, arrays, given) = optax.with_extra_args_support(tx), model(framework)
+    own = lambda params: params  # noqa: E731
+    if wrapper == "lookahead":
+        start = arrays = optax.LookaheadParams.init_synced(arrays)
+        own = lambda params: params.fast  # noqa: E731
+    if wrapper is not None:  # Most of optax's wrappers take only the arrays.
+        start, given = arrays, lambda arrays: arrays
+
+    def step(carry, error, last):
+        grads = jax.tree.map(lambda p: p + error, own(carry[0]))
+        updates, state = tx.update(grads, carry[1], given(carry[0]), value=1.0, flush=last)
+        return optax.apply_updates(carry[0], updates), state
+
+    return lambda: (arrays, tx.init(start)), step
+
+
+def assert_keeps_its_types(*cell):
+    first, step = training(*cell)
+
+    def worker(error):
+        before = first()
+        chex.assert_trees_all_equal_shapes_and_dtypes(step(before, error, False), before)
+
+    jax.eval_shape(jax.vmap(worker, axis_name=AXIS), jnp.zeros(2))
+
+
+def trained(*cell):
+    """The norm of the last parameters over that of the first, and each worker's last ones as a row."""
+    first, step = training(*cell)
+
+    def worker(error):
+        lasts, before = jnp.arange(STEPS) == STEPS - 1, first()
+        after, _ = jax.lax.scan(lambda carry, last: (step(carry, error, last), None), before, lasts)
+        return ravel_pytree(before[0])[0], ravel_pytree(after[0])[0]
+
+    before, after = jax.jit(jax.vmap(worker, axis_name=AXIS))(jnp.array([-0.05, 0.05]))
+    return np.linalg.norm(after) / np.linalg.norm(before), after
+
+
+def build(ours, wrapper, place):
+    return WRAPPERS[wrapper](OURS[ours]) if place == "around" else HOLDERS[ours](WRAPPERS[wrapper](SGD))
+
+
+def framework_of(ours):
+    return FRAMEWORKS[list(OURS).index(ours) % len(FRAMEWORKS)]
+
+
+def sample(cells, seed):
+    return cells if WHOLE else [cells[np.random.default_rng(seed).integers(len(cells))]]
+
+
+PAIRS = [*itertools.product(OURS, WRAPPERS, ["around"]), *itertools.product(HOLDERS, WRAPPERS, ["within"])]
+
+
+@pytest.mark.parametrize(("ours", "framework"), list(itertools.product(OURS, FRAMEWORKS)))
+def test_each_frameworks_trees(ours, framework):
+    assert_keeps_its_types(OURS[ours], framework)
+
+
+@pytest.mark.parametrize(("ours", "wrapper", "place"), PAIRS)
+def test_each_pair_keeps_its_types_from_step_to_step(ours, wrapper, place):
+    for framework in FRAMEWORKS if WHOLE else [framework_of(ours)]:
+        assert_keeps_its_types(build(ours, wrapper, place), framework, wrapper)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ours", OURS if WHOLE else ["share_low_rank"])
+def test_neutral_wrappers_change_nothing(ours):
+    wrapped = functools.reduce(lambda tx, wrap: wrap(tx), NEUTRAL.values(), OURS[ours])
+    ends = [trained(tx, framework_of(ours), "neutral")[1] for tx in (wrapped, OURS[ours])]
+    np.testing.assert_allclose(*ends, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ours", "wrapper", "place"),
+    [
+        pair
+        for seed, wrapper in enumerate(name for name in WRAPPERS if name not in NEUTRAL)
+        for pair in sample([pair for pair in PAIRS if pair[1] == wrapper], seed)
+    ],
+)
+def test_the_other_wrappers_train_one_model(ours, wrapper, place):
+    left, (one, other) = trained(build(ours, wrapper, place), framework_of(ours), wrapper)
+    assert left < 0.99
+    if place == "within" or (ours in SHARED and wrapper != "mechanize"):
+        np.testing.assert_allclose(one, other, atol=1e-5)
+    else:  # No flush gets through most of these, and some rescale the update that brings the workers together.
+        assert np.linalg.norm(one - other) < 0.5 * np.linalg.norm(
+            ravel_pytree(model(framework_of(ours)).arrays)[0]
+        )
+
+
+# Around an exchange, these would use each worker's own gradient.
+REFUSED = {"apply_if_finite": "use jaxgrad.skip_nonfinite"} | dict.fromkeys(
+    ["conditionally_transform", "mechanize", "sam"], "goes after share in a chain"
+)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_each_wrapper_inside_on_mesh(wrapper):
+    wrap, mesh = WRAPPERS[wrapper], make_mesh(**{AXIS: 2})
+    arrays = model(FRAMEWORKS[list(WRAPPERS).index(wrapper) % len(FRAMEWORKS)]).arrays
+    params = optax.LookaheadParams.init_synced(arrays) if wrapper == "lookahead" else arrays
+
+    def step(inner):
+        tx = jg.on_mesh(inner, mesh, **ON_AXIS)
+        state = tx.init(params)
+        updates, new = tx.update(stacked(arrays, 2), state, params, value=1.0)
+        chex.assert_trees_all_equal_shapes_and_dtypes((updates, new), (params, state))
+
+    around = functools.partial(step, wrap(OURS["share_low_rank"]))
+    if wrapper in REFUSED:
+        with pytest.raises(ValueError, match=REFUSED[wrapper]):
+            jax.eval_shape(around)
+        jax.eval_shape(functools.partial(step, optax.chain(jg.share(**ON_AXIS), wrap(SGD))))
+    else:
+        jax.eval_shape(around)
+
+
+@pytest.mark.parametrize(
+    ("ours", "wrapper"), [*(("share", wrapper) for wrapper in REFUSED), ("local_steps", "apply_if_finite")]
+)
+def test_data_parallel_warns_of_what_on_mesh_refuses(ours, wrapper):
+    init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build(ours, wrapper, "around"), 2)
+    with pytest.warns(UserWarning, match=REFUSED[wrapper]):
+        step.lower(jax.eval_shape(init, jnp.ones(3)), jnp.ones((4, 3)))
