@@ -9,6 +9,7 @@ from benchmarks.study.task import Task
 
 SEEDS = (0, 1, 2)
 _SOAP: tuple[str, ...] = ("dense_soap", "shared_soap")
+_BEST = ("dense_muon", *_SOAP)
 
 # Each recipe's first rate, as a multiple of the setting's. A poor guess only costs runs.
 _STARTS = {
@@ -50,13 +51,17 @@ def _starts(rate: float, *names: str) -> dict[str, float]:
     return {name: rate * _STARTS[name] for name in names or _STARTS}
 
 
-def _source(width: int, layers: int, workers: int, tokens: int) -> Setting:
-    """A run takes up to twelve minutes of a core, so all recipes get one rate and one seed."""
-    title = f"{language.size(width, layers) / 1e6:.2f}M parameters, {workers} × {tokens:,} tokens"
-    load, rates = functools.partial(language.load, width, layers), dict.fromkeys(_SOAP, 8e-3)
-    return Setting(
-        title, load, workers, tokens // language.CONTEXT, 512, rates, seeds=SEEDS[:1], untuned=_SOAP
-    )
+def _source(width: int, layers: int, steps: int, recipes: tuple[str, ...] = _SOAP) -> Setting:
+    """A setting on the source task. A run takes minutes, so it has one seed."""
+    title = f"Source, {language.size(width, layers) / 1e6:.2f}M parameters"
+    load, rates = functools.partial(language.load, width, layers), dict.fromkeys(recipes, 16e-3)
+    return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1])
+
+
+def _text(workers: int, batch_size: int) -> Setting:
+    """A sweep's setting on the text task."""
+    rates = dict.fromkeys(_SOAP, 16e-3)
+    return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], untuned=_SOAP)
 
 
 # The classifiers have about 500 examples to validate on, too few for one run to tell two rates apart.
@@ -70,11 +75,16 @@ TASKS = {
         16,
         1,
         2048,
-        _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop") | dict.fromkeys(_SOAP, 16e-3),
+        _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop") | dict.fromkeys(_BEST, 16e-3),
         seeds=SEEDS[:1],
-        untuned=_SOAP,
     ),
+    "source": _source(128, 5, 512, _BEST),
 }
-# Larger models and batches.
-SWEEPS = {"source": _source(128, 5, 4, 1024)}
+# Other sizes, batches and numbers of workers.
+SWEEPS = {
+    "source_small": _source(64, 2, 512),
+    "text_4x4": _text(4, 4),
+    "text_4x16": _text(4, 16),
+    "text_64x1": _text(64, 1),
+}
 SETTINGS = TASKS | SWEEPS

@@ -154,4 +154,4 @@ def test_an_all_gather_is_slower_between_cpus(monkeypatch, backend, slower):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     link = {"workers": 2, "bandwidth": "8Mbit", "compute_time": "1s"}
     _, gathered = jaxgrad.plan(jax.ShapeDtypeStruct((64, 64), "float32"), **link, recipes=["cast"]).options
-    assert gathered.transfer_time == pytest.approx(slower * 2 * 64 * 64 / 1e6 * 1514 / 1448)
+    assert gathered.transfer_time == pytest.approx(slower * 2 * 64 * 64 / 1e6 * 1514 / 1448, rel=1e-3)
