@@ -18,6 +18,7 @@ _SECTIONS = (
     "rmsprop",
     "scaling",
     "overlap",
+    "to_loss",
     "sharded",
     "accelerators",
     "soap",
@@ -73,21 +74,22 @@ def _measure(section: str) -> str | None:
 
     if section == "scaling":
         jax.config.update("jax_num_cpu_devices", 2)
-    from benchmarks import link, overlap, scaling, selection, updates
+    from benchmarks import link, overlap, scaling, selection, to_loss, updates
 
-    unavailable = {"link": link.why_unavailable, "overlap": overlap.why_unavailable}.get(section)
-    if unavailable and (reason := unavailable()):
+    on_link = {"link": link.why_unavailable} | dict.fromkeys(("overlap", "to_loss"), overlap.why_unavailable)
+    if section in on_link and (reason := on_link[section]()):
         print(f"Skipped the {section}: {reason}.", file=sys.stderr)
         return None
     rows = {
         "link": link.rows,
         "overlap": overlap.rows,
+        "to_loss": to_loss.rows,
         "selection": selection.rows,
         "feedback": updates.feedback_rows,
         "rmsprop": updates.rmsprop_rows,
         "scaling": scaling.rows,
     }[section]()
-    on_cpu = section in ("link", "overlap") or jax.default_backend() == "cpu"
+    on_cpu = section in on_link or jax.default_backend() == "cpu"
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "optax", "torch"))
     return (
         f"{report.table(rows)}\n\nOn {_processor() if on_cpu else jax.devices()[0].device_kind}; {versions}."

@@ -1,5 +1,6 @@
 """One of two PyTorch DDP processes that train the MLP. Prints the ms of a step under each hook as JSON."""
 
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 from benchmarks import mlp
 
+_RMSPROP = functools.partial(torch.optim.RMSprop, lr=mlp.RATE, alpha=0.9)
+
 
 class Model(torch.nn.Module):
     def __init__(self) -> None:
@@ -22,33 +25,41 @@ class Model(torch.nn.Module):
         return mlp.loss(self.weights, batch, torch.tanh)
 
 
-def trainer(hook: Any = None, state: Any = None, bucket_mb: int = 4) -> Callable[[np.ndarray], None]:
+def trainer(
+    hook: Any = None, state: Any = None, bucket_mb: int = 4, optimize: Any = _RMSPROP
+) -> Callable[[np.ndarray], float]:
     """With a bucket for each layer, DDP overlaps the exchange with the backward pass."""
     model = torch.nn.parallel.DistributedDataParallel(
         Model(), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
     )
     if hook:
         model.register_comm_hook(state, hook)
-    optimizer = torch.optim.RMSprop(model.parameters(), mlp.RATE, alpha=0.9)
+    optimizer = optimize(model.parameters())
 
-    def train(batch: np.ndarray) -> None:
+    def train(batch: np.ndarray) -> float:
         optimizer.zero_grad()
-        model(torch.from_numpy(batch)).backward()
+        (loss := model(torch.from_numpy(batch))).backward()
         optimizer.step()
+        return loss.item()
 
     return train
 
 
-def powersgd(rank: int) -> Callable[[np.ndarray], None]:
+def powersgd(rank: int, optimize: Any = _RMSPROP) -> Callable[[np.ndarray], float]:
     """In one bucket: on Gloo, the hook's chained all-reduces of several buckets can cross and hang."""
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
     state.iter = state.start_powerSGD_iter  # Skips the dense warm-up.
-    return trainer(powerSGD_hook.powerSGD_hook, state, bucket_mb=100)
+    return trainer(powerSGD_hook.powerSGD_hook, state, bucket_mb=100, optimize=optimize)
+
+
+def start() -> None:
+    """Joins the other process."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
 
 
 def main(dense_steps: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    start()
     steps = {
         "no hook": (trainer(), dense_steps),
         "fp16 hook": (trainer(default_hooks.fp16_compress_hook), dense_steps),

@@ -11,17 +11,20 @@ _STEP_MS = 100
 KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
-def _measure(round_trip_ms: int, batch: int, **runs: str) -> dict[str, list[list[float]]]:
+def _measure(
+    round_trip_ms: int, batch: int, env: dict[str, str], **runs: str
+) -> dict[str, list[list[float]]]:
     """For each run and process, the ms of a step and the examples a second."""
-    found = link.run_pair(
-        RATE, "benchmarks.overlap_jax", batch, *runs.values(), round_trip_ms=round_trip_ms, env=KEEP_MEMORY
-    )
+    words = "benchmarks.overlap_jax", batch, *runs.values()
+    found = link.run_pair(RATE, *words, round_trip_ms=round_trip_ms, env=KEEP_MEMORY | env)
     return dict(zip(runs, found, strict=True))
 
 
 def batch_size() -> int:
     """The multiple of 16 examples at which AdamW alone takes about 100 ms a step here."""
-    small, large = (_measure(0, size, plain="plain:16")["plain"][0][0] for size in (BATCH, 3 * BATCH))
+    small, large = (
+        _measure(0, size, link.NO_OVERLAP, plain="plain:16")["plain"][0][0] for size in (BATCH, 3 * BATCH)
+    )
     return max(16, 16 * round(BATCH * (1 + 2 * (_STEP_MS - small) / (large - small)) / 16))
 
 
@@ -31,15 +34,16 @@ def rows() -> list[Row]:
     near = _measure(
         50,
         batch,
+        link.NO_OVERLAP,
         mapped="adamw:40:alone",
         plain="plain:40",
         prompt="shared_rmsprop:20",
-        delay="delay:40",
         between="between:40",
         apart=f"diloco:{LONG_WINDOW}:alone:slow",
         together=f"diloco:{LONG_WINDOW}:slow:balance",
     )
-    far = _measure(150, batch, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
+    near |= _measure(50, batch, {}, delay="delay:60")
+    far = _measure(150, batch, link.NO_OVERLAP, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
     ms = {name: max(step for step, _ in each) for name, each in (near | far).items()}
     apart, together = (sum(rate for _, rate in near[name]) for name in ("apart", "together"))
     adamw = f"AdamW alone, {batch} examples", min(ms["mapped"], ms["plain"])

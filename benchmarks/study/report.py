@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.report import markdown
 from benchmarks.study.results import Results
-from benchmarks.study.settings import SETTINGS, SWEEPS, TASKS
+from benchmarks.study.settings import SETTINGS, TASKS
 from jaxgrad._measure.named import DENSE
 
 # Setting, recipe, how many times fewer bytes, and the most percent of loss above the baseline.
@@ -17,6 +17,7 @@ _TARGETS = (
     ("text", "shared_soap_1000", 1000, 8),
 )
 _SOONER = 3
+_SWEPT = ("text", "text_4x4", "text_4x16", "text16", "text_64x1", "source_small", "source")
 _PLOTTED = ("text", "images", "adapters", "text16")
 
 
@@ -101,13 +102,18 @@ def summary_table(results: Results) -> str:
 
 
 def sweep_table(results: Results) -> str:
-    """The same for the larger sizes, a row each."""
-    recipes = list(next(iter(SWEEPS.values())).starts)
-    lines = [
-        [setting.title, *(_cell(rows_of(results, name), recipe) for recipe in recipes)]
-        for name, setting in SWEEPS.items()
-    ]
-    return markdown(["Model, and workers × tokens a step", *(f"`{recipe}`" for recipe in recipes)], lines)
+    """`shared_soap` against dense SOAP, by the model's size, the batch and the number of workers."""
+    lines = []
+    for name in _SWEPT:
+        setting, rows = SETTINGS[name], rows_of(results, name)
+        if "shared_soap" in rows:
+            ours, dense = rows["shared_soap"], rows["dense_soap"]
+            sizes = [str(setting.workers), str(setting.workers * setting.batch_size), f"{setting.steps:,}"]
+            gap = f"{_excess(ours, dense):+.1f}% at {dense.bytes / ours.bytes:,.0f}×"
+            lines.append(
+                [setting.title.removesuffix(", 16 workers"), *sizes, f"{dense.loss.mean():.3f}", gap]
+            )
+    return markdown(["Task", "Workers", "Examples a step", "Steps", "`dense_soap`", "`shared_soap`"], lines)
 
 
 def target_table(results: Results) -> str:

@@ -44,7 +44,9 @@ class Setting:
     starts: Mapping[str, float]
     tuning_seeds: tuple[int, ...] = SEEDS[:1]
     seeds: tuple[int, ...] = SEEDS
-    untuned: tuple[str, ...] = ()  # The recipes that keep their first rate.
+    grid: tuple[
+        float, ...
+    ] = ()  # Where a search costs too much: the multiples of its first rate that each tries.
 
 
 def _starts(rate: float, *names: str) -> dict[str, float]:
@@ -52,16 +54,16 @@ def _starts(rate: float, *names: str) -> dict[str, float]:
 
 
 def _source(width: int, layers: int, steps: int, recipes: tuple[str, ...] = _SOAP) -> Setting:
-    """A setting on the source task. A run takes minutes, so it has one seed."""
+    """A setting on the source task. A run takes minutes, so it has one seed and two rates."""
     title = f"Source, {language.size(width, layers) / 1e6:.2f}M parameters"
     load, rates = functools.partial(language.load, width, layers), dict.fromkeys(recipes, 16e-3)
-    return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1])
+    return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1], grid=(0.5, 1))
 
 
 def _text(workers: int, batch_size: int) -> Setting:
     """A sweep's setting on the text task."""
     rates = dict.fromkeys(_SOAP, 16e-3)
-    return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], untuned=_SOAP)
+    return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], grid=(1,))
 
 
 # The classifiers have about 500 examples to validate on, too few for one run to tell two rates apart.

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxgrad._cluster import cache, gpus, network, peers, service
+from jaxgrad._cluster import cache, gpus, network, overlap, peers, service
 from jaxgrad._cluster.environment import Place, find_place, in_kubernetes_job, in_tpu_pod, parse_number
 
 _CLEANUP_SECONDS = 5
@@ -26,7 +26,8 @@ def initialize(*, timeout: float = 300, peer_timeout: float | None = None) -> No
     Call it in every process, before anything that uses a device. It reads the variables of `jaxgrad launch`,
     torchrun, Azure ML, MPI, Slurm, Kubeflow, a Kubernetes job or a TPU pod. In a process that is alone, or already
     connected, it connects nothing. Processes that see the same GPUs divide them. In a job that may be restarted, it
-    turns on JAX's compilation cache, if all processes see the same `~/.cache`.
+    turns on JAX's compilation cache, if all processes see the same `~/.cache`. It adds to `XLA_FLAGS`, and on a single
+    core sets `PJRT_NPROC`, so that a CPU can [compute beside an exchange](overlap.md#what-the-compiler-needs).
 
     Args:
         timeout: The seconds to wait for the coordinator, which rank 0 runs, and then for the other processes.
@@ -54,6 +55,7 @@ def initialize(*, timeout: float = 300, peer_timeout: float | None = None) -> No
     }
     place, watch = find_place(os.environ), None
     if place:
+        overlap.prepare()
         _connect(place, timeout, timeouts)
         watch = peers.Watch(place.rank, _introduce(place), peer_timeout)
         watch.start()

@@ -95,8 +95,8 @@ def plan(
             * (_GLOO_TRIPS if on_cpu else 1),
             "transfer_time": transfer_time(sent + on_cpu * idle, bits_per_second),
         }
-        # No compiler runs a window's conditional exchange beside other work, and the CPU's runs none so.
-        overlaps = recipe.delay and recipe.every == 1 and not on_cpu
+        # No compiler runs a window's conditional exchange beside other work.
+        overlaps = recipe.delay and recipe.every == 1
         overlap = overlaps * _BEFORE_THE_OPTIMIZER * compute_seconds
         waiting = max(parts["latency_time"] + parts["transfer_time"] - overlap, 0)
         options.append(

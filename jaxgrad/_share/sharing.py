@@ -15,6 +15,7 @@ from jaxgrad._compress.send import Turn, relay, send
 from jaxgrad._compress.state import CompressorState, init_state
 from jaxgrad._kernels.fences import later, mark
 from jaxgrad._kernels.sharded import specs_of, with_auto_axes
+from jaxgrad._kernels.threads import aside
 from jaxgrad._share import axes
 from jaxgrad._share.exchange import exchange
 from jaxgrad._share.weights import total_weight
@@ -56,7 +57,7 @@ class Sharing:
     ) -> tuple[Any, CompressorState]:
         """The workers' mean and the next state. `draft`, if given, equals `updates`: see `intake.take_in`.
 
-        `beside` is the `mark` of work that a CPU finishes before it decodes, so that the two share their buffers.
+        `beside` is the `mark` of work that a CPU does during the exchange, and finishes before it decodes.
         The new `update_norm` then marks the end of reading `updates`.
         """
         return self._jitted(updates, state, gain, None if active is True else active, draft, beside)
@@ -69,12 +70,15 @@ class Sharing:
 
         plan = self._plan(updates, workers, state.residual)
         message, held = send(plan, updates, state, turn, draft)
-        messages, sent = exchange(plan, message, self._axis_name), message
+        sent = message if beside is None else aside(message)
+        messages = exchange(plan, sent, self._axis_name)
         message, held = relay(messages, held)
         messages |= exchange(plan, message, self._axis_name, second=True)
         if beside is None:
             return receive(plan, messages, held, updates, state, turn)
-        out, state = receive(plan, later(messages, beside), held, updates, state, turn)
+        # The message stays until then too, or that work would take its buffer, and wait for the exchange to free it.
+        sent, messages = later((sent, messages), beside)
+        out, state = receive(plan, messages, held, updates, state, turn)
         return out, state._replace(update_norm=later(state.update_norm, mark(sent)))
 
     def _plan(self, tree: Any, workers: int | None, residual: Any = None) -> Plan:
