@@ -54,7 +54,7 @@ def test_code_blocks_run(page, tmp_path, pytestconfig):
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         **os.environ,
         "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "8",
+        "JAX_NUM_CPU_DEVICES": "1",  # As a reader has.
         "PYTHONPATH": str(ROOT),
     }
     result = subprocess.run(
