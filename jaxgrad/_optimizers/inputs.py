@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxgrad._trees import nodes
@@ -73,6 +74,22 @@ def _gaps(tree: Any) -> list[bool]:
     return [x is None for x in jax.tree.leaves(tree, is_leaf=_is_gap)]
 
 
+def _in_form_of(model: Any, tree: Any) -> Any:
+    return jax.tree.structure(model).unflatten(jax.tree.leaves(tree))
+
+
+def _part_for(blank: Any, state: Any) -> Any:
+    """The part of a state that `blank` has too. Fragments, for one, are cut by the sizes of all the leaves."""
+    part = _only_where(blank, state)
+    wanted, kept, given = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (blank, part, state))
+    if kept != given and kept != wanted:
+        raise ValueError(
+            "Some leaves that init was given have no gradient, and this state depends on them. Give init only "
+            "those that train: with Equinox, eqx.filter(model, eqx.is_inexact_array)."
+        )
+    return part
+
+
 def on_any_tree(
     init: Callable[[Any], Any], update: Callable[..., Any]
 ) -> optax.GradientTransformationExtraArgs:
@@ -94,11 +111,7 @@ def on_any_tree(
         if is_unboxed:  # `update` may get variables as `init` did or, from `nnx.Optimizer`, arrays.
             out, new = update(updates, _in_form_of(_boxed(blank), state), params, **extra)
             return out, _in_form_of(state, new)
-        out, new = update(updates, _only_where(blank, state), params, **extra)
+        out, new = update(updates, _part_for(blank, state), params, **extra)
         return out, jax.tree.map(lambda x, old: old if x is None else x, new, state, is_leaf=_is_gap)
 
     return optax.GradientTransformationExtraArgs(checked_init, aligned_update)
-
-
-def _in_form_of(model: Any, tree: Any) -> Any:
-    return jax.tree.structure(model).unflatten(jax.tree.leaves(tree))

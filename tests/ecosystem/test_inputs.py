@@ -47,6 +47,13 @@ def test_update_takes_a_whole_equinox_model_as_optax_does(decay):
     assert optax.tree.get(state, "nu").calls.tolist() == [0, 0, 0]
 
 
+def test_fragments_that_were_cut_for_leaves_without_a_gradient_are_named():
+    params = {"frozen": jnp.ones(100), "w": jnp.ones(4)}
+    tx = OURS["streaming"]
+    with pytest.raises(ValueError, match="Give init only those that train"):
+        tx.update({**params, "frozen": None}, tx.init(params), params)
+
+
 def test_on_mesh_takes_a_whole_equinox_model():
     start, arrays, given = model("equinox")
     tx = jg.on_mesh(
@@ -94,6 +101,16 @@ def by_hand(tx, params, grads, steps):
 
 def by_rank(tree):
     return jax.tree.map(lambda x: x.ndim > 1, tree)
+
+
+def test_a_state_has_the_paths_of_nnx_variables_for_its_checkpoints():
+    params = model("nnx").params
+    state = jg.threshold(0.5).init(params)
+    paths = [
+        [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(x)]
+        for x in (params, state.codec)
+    ]
+    assert paths[1] == [f"{path}.tau" for path in paths[0]]
 
 
 @pytest.mark.slow

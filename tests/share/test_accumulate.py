@@ -123,6 +123,11 @@ def test_one_exchange_in_eight_calls():
     assert jg.traffic(team.step, np.float32([1, 3]), team.state, team.params, {}).bytes_per_worker == 4 / 8
 
 
+def test_a_schedule_counts_as_an_exchange_on_every_call():
+    team = Team(jg.accumulate(jg.share(axis_name=AXIS), lambda windows: 8), np.float32(0), 2)
+    assert jg.traffic(team.step, np.float32([1, 3]), team.state, team.params, {}).bytes_per_worker == 4
+
+
 def test_calls_outside_jit_are_traced_once():
     traces = []
     inner = optax.stateless(lambda updates, params: traces.append(updates) or updates)
