@@ -33,9 +33,18 @@ def in_place(tree: T, earlier: Array | None = None) -> T:
     return stored(tree, earlier)
 
 
-def bounded(x: Array, largest: float | None = None) -> Array:
+def _squarable(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).max) ** 0.5 / 16
+
+
+def bounded_square(x: Array) -> Array:
+    """The squared magnitude of `bounded(x)`. It shares no work with that, which XLA would then store."""
+    return jnp.minimum((x * x.conj()).real, _squarable(x) ** 2)
+
+
+def bounded(x: Array, largest: float = 0.0) -> Array:
     """`x` with its finite magnitudes cut to `largest`, by default so that a running mean of squares cannot overflow."""
-    largest = largest or float(jnp.finfo(x.dtype).max) ** 0.5 / 16
+    largest = largest or _squarable(x)
     cut = (
         x * (largest / jnp.maximum(jnp.abs(x), largest)) if jnp.iscomplexobj(x) else x.clip(-largest, largest)
     )

@@ -70,7 +70,9 @@ def on_mesh(
     _checks.transformation("tx", tx)
     aligned = inputs.on_any_tree(tx.init, optax.with_extra_args_support(tx).update)
     # The sharding that an NNX variable names would lack the worker axis.
-    inner = optax.GradientTransformationExtraArgs(lambda p: inputs.unboxed(tx.init(p)), aligned.update)
+    inner = optax.GradientTransformationExtraArgs(
+        lambda params: inputs.unboxed(tx.init(params)), aligned.update
+    )
     return mapped(inner, Workers.of(mesh, axis_name), per_worker_params)
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_dtype, wide_zeros, widen
-from jaxgrad._kernels.moments import blend, bounded
+from jaxgrad._kernels.moments import blend, bounded, bounded_square
 from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._trees import for_each_leaf
 
@@ -100,9 +100,9 @@ def scale_by_moments(
 
     def next_nu(keep: Any, fresh: Any, g: Array, nu: Array, mu: Array | None = None) -> Array:
         if mu is None:
-            return blend(nu, keep, _square(g), fresh)
+            return blend(nu, keep, bounded_square(g), fresh)
         # `mu` is the new mean, and g − m' = ρ(g − m). With the old one unused, XLA updates it in place.
-        return blend(nu, keep, _square(g - mu), fresh / (rho + (rho == 0)))
+        return blend(nu, keep, _square(bounded(g) - mu), fresh / (rho + (rho == 0)))
 
     def bias(count: Array, dtype: Any) -> tuple[Array, Array]:
         """ρ to the power of `count`, and one over what that lacks to 1."""
@@ -112,21 +112,17 @@ def scale_by_moments(
     def scaled(bias_in: Callable[[Any], Any], g: Array, nu: Array, mu: Array | None = None) -> Array:
         # At zero, the quotient would be NaN without `eps`, and the root's derivative even with it.
         least = tiny = jnp.finfo(nu.dtype).tiny
-        if bias_correction:
-            power, correction = bias_in(nu.dtype)
-            nu = nu * correction
-            if mu is not None:
-                mu = mu * correction
-                nu = jnp.maximum(nu - _square(mu) * power, 0)
+        power, correction = bias_in(nu.dtype) if bias_correction else (0, 1)
+        nu = nu * correction
         if mu is not None:
-            least = jnp.maximum(least_variance * _square(mu), tiny)
+            steady = _square(mu * correction)
+            nu, least = jnp.maximum(nu - steady * power, 0), jnp.maximum(least_variance * steady, tiny)
         if eps_in_sqrt:
-            return g * lax.rsqrt(jnp.maximum(nu + epsilon, least))
-        return g / jnp.maximum(jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon, jnp.sqrt(least))
+            return bounded(g) * lax.rsqrt(jnp.maximum(nu + epsilon, least))
+        return bounded(g) / jnp.maximum(jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon, jnp.sqrt(least))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        grads = _map(lambda g, _: bounded(widen(g)), updates, state.nu)
-        count = jnp.asarray(optax.safe_increment(state.count))
+        grads, count = widen(updates), jnp.asarray(optax.safe_increment(state.count))
         keep, fresh = rho, 1 - rho
         if weighted and extra.get("weight") is not None:
             counts = extra["weight"] != 0
@@ -135,7 +131,7 @@ def scale_by_moments(
                 jnp.where(counts, count, state.count),
             )
             keep, fresh = jnp.where(counts, keep, 1), jnp.where(counts, fresh, 0)
-        mu = _map(lambda g, m: blend(m, keep, g, fresh), grads, state.mu) if centered else None
+        mu = _map(lambda g, m: blend(m, keep, bounded(g), fresh), grads, state.mu) if centered else None
         means = (mu,) if centered else ()
         nu = _map(functools.partial(next_nu, keep, fresh), grads, state.nu, *means)
         bias_in = functools.cache(functools.partial(bias, count if keep is rho else jnp.maximum(count, 1)))
