@@ -6,18 +6,18 @@ from benchmarks.report import Row
 
 why_unavailable = netns.why_no_delay
 RATE = 1e8
-_STEP_MS = 100
+_STEP_MS, _ROUNDS = 100, 3
 # Otherwise glibc maps a step's temporaries afresh each time, if they are over 32 MB. The peer gets it too.
 KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 def _measure(
-    round_trip_ms: int, batch: int, env: dict[str, str], **runs: str
+    round_trip_ms: int, batch: int, env: dict[str, str], rounds: int = 1, **runs: str
 ) -> dict[str, list[list[float]]]:
-    """For each run and process, the ms of a step and the examples a second."""
-    words = "benchmarks.overlap_jax", batch, *runs.values()
+    """For each run and process, the ms of a step and the examples a second. Each run's best round counts."""
+    words = "benchmarks.overlap_jax", batch, *[*runs.values()] * rounds
     found = link.run_pair(RATE, *words, round_trip_ms=round_trip_ms, env=KEEP_MEMORY | env)
-    return dict(zip(runs, found, strict=True))
+    return {name: min(found[i :: len(runs)], key=max) for i, name in enumerate(runs)}
 
 
 def batch_size() -> int:
@@ -31,18 +31,17 @@ def batch_size() -> int:
 def rows() -> list[Row]:
     """The slower machine counts."""
     batch = batch_size()
-    near = _measure(
-        50,
-        batch,
-        link.NO_OVERLAP,
-        mapped="adamw:40:alone",
-        plain="plain:40",
-        prompt="shared_rmsprop:20",
-        between="between:40",
-        apart=f"diloco:{LONG_WINDOW}:alone:slow",
-        together=f"diloco:{LONG_WINDOW}:slow:balance",
+    short = {
+        "mapped": "adamw:16:alone",
+        "plain": "plain:16",
+        "prompt": "shared_rmsprop:16",
+        "between": "between:16",
+    }
+    uneven = {"apart": f"diloco:{LONG_WINDOW}:alone:slow", "together": f"diloco:{LONG_WINDOW}:slow:balance"}
+    near = _measure(50, batch, link.NO_OVERLAP, _ROUNDS, **short) | _measure(
+        50, batch, {}, _ROUNDS, delay="delay:16"
     )
-    near |= _measure(50, batch, {}, delay="delay:60")
+    near |= _measure(50, batch, link.NO_OVERLAP, **uneven)
     far = _measure(150, batch, link.NO_OVERLAP, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
     ms = {name: max(step for step, _ in each) for name, each in (near | far).items()}
     apart, together = (sum(rate for _, rate in near[name]) for name in ("apart", "together"))

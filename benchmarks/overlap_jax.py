@@ -21,7 +21,7 @@ from benchmarks.mlp import LONG_WINDOW, WINDOW
 
 _ON_AXIS: Any = {"axis_name": "workers"}
 _ADAMW = optax.adamw(mlp.RATE)
-_WARM_UP = 16
+_WARM_UP = 10
 RECIPES = {
     "adamw": _ADAMW,
     "shared_rmsprop": jaxgrad.shared_rmsprop(mlp.RATE, **_ON_AXIS),
@@ -102,7 +102,8 @@ def main(size: int, runs: list[str]) -> None:
             if "slow" in flags and jax.process_index()
             else None
         )
-        first = 2 * WINDOW if "balance" in flags else _WARM_UP
+        # The first step that a process sits out compiles another program.
+        first = LONG_WINDOW if "balance" in flags else _WARM_UP
         alone, balance = "alone" in flags, "balance" in flags
         found.append(
             _plain(size, int(steps))

@@ -204,8 +204,9 @@ class _Run:
             batch = turns.placed(turn, own, reader.latest, self._mesh)
             if self._result is None:
                 self._check_program(turn, batch)
+            began = time.perf_counter()
             self.state, result = self._on_batch(self._step, batch)
-            self._result = self.losses.add(result) if self._keywords else result
+            self._result = self.losses.add(result, began) if self._keywords else result
             self.count += 1
             self.sat_out += own_index in turn.sitting_out
             self.pace.add(result.loss)

@@ -22,8 +22,8 @@ _TIMED_STEPS = 7
 class Mean:
     """The metrics of one step over all workers, from what `step(..., average=False)` gave."""
 
-    def __init__(self, own: Metrics, processes: int) -> None:
-        self.own = own
+    def __init__(self, own: Metrics, processes: int, began: float) -> None:
+        self.own, self.began = own, began
         self._parts: list[Any] = []
         self._processes, self._done = processes, threading.Event()
         self._failure: Exception | None = None
@@ -112,9 +112,9 @@ class Losses:
         for thread in self._threads if self._channel and error is None else ():
             thread.join()
 
-    def add(self, own: Metrics) -> Mean:
-        """Takes what the step just begun returns."""
-        mean = Mean(own, self._processes)
+    def add(self, own: Metrics, began: float) -> Mean:
+        """Takes what the step just begun returns, and the `perf_counter` from before its call."""
+        mean = Mean(own, self._processes, began)
         if self._channel:
             with self._lock:
                 for waiting in self._waiting:
@@ -140,7 +140,8 @@ class Losses:
         try:
             while mean := self._begun.get():
                 self._finished.put(part := mean.part())
-                seconds = (now := time.perf_counter()) - before
+                # Without the wait for its turn, or a fast process would seem as slow as the one that it waits for.
+                seconds = (now := time.perf_counter()) - max(before, mean.began)
                 self._seconds[any(row[0] for row in part)].append(seconds)
                 before = now
         except Exception as error:
