@@ -17,7 +17,7 @@ _TARGETS = (
     ("text", "shared_soap_1000", 1000, 8),
 )
 _SOONER = 3
-_SWEPT = ("text", "text_4x4", "text_4x16", "text16", "text_64x1", "source_small", "source")
+_SWEPT = ("text", "text_4x16", "text16", "text_64x1", "source_small", "source")
 _PLOTTED = ("text", "images", "adapters", "text16")
 
 

@@ -60,9 +60,9 @@ def _source(width: int, layers: int, steps: int, recipes: tuple[str, ...] = _SOA
     return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1], grid=(0.5, 1))
 
 
-def _text(workers: int, batch_size: int) -> Setting:
-    """A sweep's setting on the text task."""
-    rates = dict.fromkeys(_SOAP, 16e-3)
+def _text(workers: int, batch_size: int, own_rate: float = 16e-3) -> Setting:
+    """A setting on the text task. The mean of more workers' own updates is smaller, so they want a higher rate."""
+    rates = {"dense_soap": 16e-3, "shared_soap": own_rate}
     return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], grid=(1,))
 
 
@@ -85,8 +85,7 @@ TASKS = {
 # Other sizes, batches and numbers of workers.
 SWEEPS = {
     "source_small": _source(64, 2, 512),
-    "text_4x4": _text(4, 4),
     "text_4x16": _text(4, 16),
-    "text_64x1": _text(64, 1),
+    "text_64x1": _text(64, 1, 32e-3),
 }
 SETTINGS = TASKS | SWEEPS
