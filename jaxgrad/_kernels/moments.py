@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad._dtypes import widen
 from jaxgrad._kernels.fences import stored
 from jaxgrad._kernels.magnitudes import square
 
@@ -40,6 +41,12 @@ def _squarable(x: Array) -> float:
 def bounded_square(x: Array) -> Array:
     """The squared magnitude of `bounded(x)`. It shares no work with that, which XLA would then store."""
     return jnp.minimum((x * x.conj()).real, _squarable(x) ** 2)
+
+
+def is_saturated(mean_square: Array) -> Array:
+    """Where a running mean of squares is as large as one `bounded` value makes it, at any decay up to 0.999999."""
+    wide = widen(mean_square)
+    return wide.real > 5e-7 * _squarable(wide) ** 2
 
 
 def bounded(x: Array, largest: float = 0.0) -> Array:

@@ -9,10 +9,12 @@ import optax
 from jax import Array, lax
 
 from jaxgrad import _checks
+from jaxgrad._kernels.moments import is_saturated
 from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share import axes
 from jaxgrad._share.inner import Call, or_zeros, select, wrapper
 from jaxgrad._share.weights import as_weight
+from jaxgrad._trees import nodes
 
 
 class SkipNonfiniteState(NamedTuple):
@@ -22,9 +24,18 @@ class SkipNonfiniteState(NamedTuple):
     inner: Any
 
 
+def _inexact(tree: Any) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
+
+
 def _faults(tree: Any) -> list[Array]:
-    inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
-    return [~jnp.isfinite(x) for x in inexact]
+    return [~jnp.isfinite(x) for x in _inexact(tree)]
+
+
+def _state_faults(state: Any) -> list[Array]:
+    """Our optimizers cut a square that would overflow. That keeps it finite, but stills its entry for a long time."""
+    holders = nodes(state, lambda node: isinstance(node, tuple) and hasattr(node, "nu"))
+    return [*_faults(state), *map(is_saturated, _inexact([each.nu for each in holders]))]
 
 
 def skip_nonfinite(
@@ -33,7 +44,8 @@ def skip_nonfinite(
     """Skips a step on every worker if any of them has a NaN or inf in its input, its output or its new state.
 
     A skipped step returns zeros, leaves `inner`'s state untouched and adds one to `state.skipped`. Put this
-    inside `accumulate`, where it cannot swallow a flush.
+    inside `accumulate`, where it cannot swallow a flush. RMSprop's or Adam's mean of squares counts as infinite from
+    about 1e30 on. SOAP's never gets there, because it cuts each gradient to 1e14.
 
     Args:
         inner: Any transformation.
@@ -67,7 +79,8 @@ def skip_nonfinite(
             )
         out, inner_state = call.run(counted)
         # Some states start with an inf on purpose, such as the best loss so far. Only a new one is a fault.
-        fresh = [new & ~old for new, old in zip(_faults(inner_state), _faults(state.inner), strict=True)]
+        pairs = zip(_state_faults(inner_state), _state_faults(state.inner), strict=True)
+        fresh = [new & ~old for new, old in pairs]
         skip = jnp.any(jnp.array([jnp.any(x) for x in [*_faults((counted, out)), *fresh]], bool))
         if axis_name is not None:
             axes.worker_count(axis_name)
