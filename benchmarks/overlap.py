@@ -14,10 +14,10 @@ KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_TH
 def _measure(
     round_trip_ms: int, batch: int, env: dict[str, str], rounds: int = 1, **runs: str
 ) -> dict[str, list[list[float]]]:
-    """For each run and process, the ms of a step and the examples a second. Each run's best round counts."""
+    """For each run and process, the ms of a step and the examples a second. Each run's middle round counts."""
     words = "benchmarks.overlap_jax", batch, *[*runs.values()] * rounds
     found = link.run_pair(RATE, *words, round_trip_ms=round_trip_ms, env=KEEP_MEMORY | env)
-    return {name: min(found[i :: len(runs)], key=max) for i, name in enumerate(runs)}
+    return {name: sorted(found[i :: len(runs)], key=max)[rounds // 2] for i, name in enumerate(runs)}
 
 
 def batch_size() -> int:
@@ -32,17 +32,18 @@ def rows() -> list[Row]:
     """The slower machine counts."""
     batch = batch_size()
     short = {
-        "mapped": "adamw:16:alone",
-        "plain": "plain:16",
-        "prompt": "shared_rmsprop:16",
-        "between": "between:16",
+        "mapped": "adamw:32:alone",
+        "plain": "plain:32",
+        "prompt": "shared_rmsprop:32",
+        "between": "between:32",
     }
     uneven = {"apart": f"diloco:{LONG_WINDOW}:alone:slow", "together": f"diloco:{LONG_WINDOW}:slow:balance"}
     near = _measure(50, batch, link.NO_OVERLAP, _ROUNDS, **short) | _measure(
-        50, batch, {}, _ROUNDS, delay="delay:16"
+        50, batch, {}, _ROUNDS, delay="delay:32"
     )
-    near |= _measure(50, batch, link.NO_OVERLAP, **uneven)
-    far = _measure(150, batch, link.NO_OVERLAP, alone=f"muloco:{WINDOW}:alone", streaming=f"muloco:{WINDOW}")
+    near |= _measure(50, batch, link.NO_OVERLAP, _ROUNDS, **uneven)
+    windows = {"alone": f"muloco:{WINDOW}:alone", "streaming": f"muloco:{WINDOW}"}
+    far = _measure(150, batch, link.NO_OVERLAP, _ROUNDS, **windows)
     ms = {name: max(step for step, _ in each) for name, each in (near | far).items()}
     apart, together = (sum(rate for _, rate in near[name]) for name in ("apart", "together"))
     adamw = f"AdamW alone, {batch} examples", min(ms["mapped"], ms["plain"])
