@@ -86,12 +86,13 @@ def test_the_default_is_rmsprop_and_best_of_and_either_argument_keeps_top_k(work
 
 
 @pytest.mark.slow
-def test_shared_soap_is_soap_and_best_of():
-    grads = heavy_tailed(0, 4, 2, 64, 24)
-    by_hand = optax.chain(
-        jg.scale_by_soap(), optax.scale(-0.1), jg.share(feedback(jg.best_of(64, pool=65536)), axis_name=AXIS)
-    )
-    ours, theirs = (Team(tx, grads[0, 0], 2) for tx in (jg.shared_soap(0.1, axis_name=AXIS), by_hand))
+@pytest.mark.parametrize(("workers", "factor"), [(1, 1), (8, 2)])
+def test_shared_soap_is_soap_and_best_of(workers, factor):
+    grads = heavy_tailed(0, 4, workers, 64, 24)
+    exchange = jg.share(feedback(jg.best_of(64, pool=65536)), axis_name=AXIS)
+    by_hand = optax.chain(jg.scale_by_soap(), optax.scale(-0.1 * factor), exchange)
+    recipe = jg.shared_soap(0.1, axis_name=AXIS, method="all_gather")
+    ours, theirs = (Team(tx, grads[0, 0], workers, "vmap") for tx in (recipe, by_hand))
     for g in grads:
         np.testing.assert_allclose(ours(g), theirs(g) - 0.01 * grads[0, 0], atol=1e-6)
 

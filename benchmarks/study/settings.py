@@ -17,7 +17,7 @@ _STARTS = {
     "dense": 1 / 8,
     "dense_muon": 2,
     "dense_soap": 2,
-    "shared_soap": 4,
+    "shared_soap": 2,
     "shared_rmsprop": 2,
     "shared_soap_1000": 4,
     "muloco": 2,
@@ -60,9 +60,9 @@ def _source(width: int, layers: int, steps: int, recipes: tuple[str, ...] = _SOA
     return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1], grid=(0.5, 1))
 
 
-def _text(workers: int, batch_size: int, own_rate: float = 16e-3) -> Setting:
-    """A setting on the text task. The mean of more workers' own updates is smaller, so they want a higher rate."""
-    rates = {"dense_soap": 16e-3, "shared_soap": own_rate}
+def _text(workers: int, batch_size: int) -> Setting:
+    """A setting on the text task, with one seed and one rate each, in the ratio that tuning finds at smaller batches."""
+    rates = {"dense_soap": 16e-3, "shared_soap": 11.3e-3}
     return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], grid=(1,))
 
 
@@ -86,6 +86,6 @@ TASKS = {
 SWEEPS = {
     "source_small": _source(64, 2, 512),
     "text_4x16": _text(4, 16),
-    "text_64x1": _text(64, 1, 32e-3),
+    "text_64x1": _text(64, 1),
 }
 SETTINGS = TASKS | SWEEPS

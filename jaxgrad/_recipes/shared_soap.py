@@ -56,6 +56,20 @@ def _ahead(
     return on_any_tree(windows.init, update)
 
 
+def _enlarged(inner: optax.GradientTransformationExtraArgs, axis_name: Hashable) -> Any:
+    """Each worker divides by the size of its own noise, which their mean has less of by the root of their number.
+
+    Left so, more workers would need a higher rate, and weight decay would grow with it.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        out, state = inner.update(updates, state, params, **extra)
+        factor = math.sqrt(max(axes.worker_count(axis_name) / 2, 1))
+        return optax.tree.scale(factor, out), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
 def shared_soap(
     learning_rate: optax.ScalarOrSchedule,
     *,
@@ -90,9 +104,10 @@ def shared_soap(
         delay: As for `shared_rmsprop` or, with local steps, as for `local_steps`.
 
     Returns:
-        A transformation whose output is `share` of each worker's `−learning_rate · scale_by_soap(g)`, less
-        `learning_rate · weight_decay · params`. With local steps, it is `local_steps` around a quarter of that
-        step, which the anchor takes in full.
+        A transformation whose output is `share` of each worker's `−learning_rate · c · scale_by_soap(g)`, less
+        `learning_rate · weight_decay · params`. From two workers on `c = sqrt(workers / 2)`, so that one rate and decay
+        suit any number of them. With local steps `c = 1`, and it is `local_steps` around a quarter of that step,
+        which the anchor takes in full.
     """
     soap = scale_by_soap(block_size=block_size, matrices=matrices)
     every = window_for(_checks.static_number("fewer_bytes", fewer_bytes, _ON_EVERY_STEP))
@@ -110,7 +125,7 @@ def shared_soap(
         return _ahead(windows, axis_name)
     return share_own_updates(
         "shared_soap",
-        if_weighted(soap),
+        if_weighted(_enlarged(soap, axis_name)),
         learning_rate,
         lambda _: error_feedback(best_of(64, sum_m=16, sum_gain=1.25, pool=POOL)),
         axis_name=axis_name,
