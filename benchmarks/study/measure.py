@@ -53,9 +53,7 @@ def complete(results: Results, name: str, recipes: Iterable[str]) -> None:
         if results.find("tuned", setting=name, recipe=recipe):
             continue
         start, loss_at = setting.starts[recipe], functools.partial(mean_loss, recipe)
-        rate = (
-            min((start * x for x in setting.grid), key=loss_at) if setting.grid else best_rate(loss_at, start)
-        )
+        rate = min(setting.grid[recipe], key=loss_at) if setting.grid else best_rate(loss_at, start)
         for seed in setting.seeds:
             validation_loss(recipe, seed, rate)
         results.add("tuned", setting=name, recipe=recipe, rate=rate)

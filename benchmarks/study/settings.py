@@ -44,26 +44,27 @@ class Setting:
     starts: Mapping[str, float]
     tuning_seeds: tuple[int, ...] = SEEDS[:1]
     seeds: tuple[int, ...] = SEEDS
-    grid: tuple[
-        float, ...
-    ] = ()  # Where a search costs too much: the multiples of its first rate that each tries.
+    # Where a search costs too much: the rates that each recipe tries.
+    grid: Mapping[str, tuple[float, ...]] | None = None
 
 
 def _starts(rate: float, *names: str) -> dict[str, float]:
     return {name: rate * _STARTS[name] for name in names or _STARTS}
 
 
-def _source(width: int, layers: int, steps: int, recipes: tuple[str, ...] = _SOAP) -> Setting:
-    """A setting on the source task. A run takes minutes, so it has one seed and two rates."""
+def _source(width: int, layers: int, steps: int, third_rates: dict[str, float]) -> Setting:
+    """A setting on the source task. A run takes minutes, so it has one seed and three rates."""
     title = f"Source, {language.size(width, layers) / 1e6:.2f}M parameters"
-    load, rates = functools.partial(language.load, width, layers), dict.fromkeys(recipes, 16e-3)
-    return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1], grid=(0.5, 1))
+    load, rates = functools.partial(language.load, width, layers), dict.fromkeys(third_rates, 16e-3)
+    grid = {recipe: (8e-3, 16e-3, third) for recipe, third in third_rates.items()}
+    return Setting(title, load, 4, 1024 // language.CONTEXT, steps, rates, seeds=SEEDS[:1], grid=grid)
 
 
 def _text(workers: int, batch_size: int) -> Setting:
-    """A setting on the text task, with one seed and one rate each, in the ratio that tuning finds at smaller batches."""
+    """A setting on the text task, with one seed and one rate each, in the ratio that tuning finds."""
     rates = {"dense_soap": 16e-3, "shared_soap": 11.3e-3}
-    return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], grid=(1,))
+    grid = {recipe: (rate,) for recipe, rate in rates.items()}
+    return Setting("Text", text.load, workers, batch_size, 2048, rates, seeds=SEEDS[:1], grid=grid)
 
 
 # The classifiers have about 500 examples to validate on, too few for one run to tell two rates apart.
@@ -80,11 +81,11 @@ TASKS = {
         _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop") | dict.fromkeys(_BEST, 16e-3),
         seeds=SEEDS[:1],
     ),
-    "source": _source(128, 5, 512, _BEST),
+    "source": _source(128, 5, 512, dict.fromkeys(_BEST, 22.6e-3) | {"shared_soap": 11.3e-3}),
 }
 # Other sizes, batches and numbers of workers.
 SWEEPS = {
-    "source_small": _source(64, 2, 512),
+    "source_small": _source(64, 2, 512, dict.fromkeys(_SOAP, 22.6e-3)),
     "text_4x16": _text(4, 16),
     "text_64x1": _text(64, 1),
 }
