@@ -18,7 +18,7 @@ from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels import platforms, sharded
 from jaxgrad._kernels.fences import LARGE
 from jaxgrad._kernels.moments import in_place
-from jaxgrad._mesh import agreement, placement, weights
+from jaxgrad._mesh import agreement, placement, weights, wrappers
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, show_constants
 from jaxgrad._optimizers import inputs
 from jaxgrad._timing.window import open_window
@@ -227,7 +227,7 @@ class _Program:
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:
         """Raises if workers with one copy of the parameters would move it apart or hang. With a copy each, warns."""
-        workers, (state, (_, own), _, _) = self.workers, arguments
+        workers, (state, (_, own), _, extra) = self.workers, arguments
         same, differs = frozenset(), frozenset(name for name in workers.names if workers.mesh.shape[name] > 1)
         gradient = differs | {agreement.GRADIENT}
         own = {name: gradient if name == "grad" else differs if weight_differs else same for name in own}
@@ -241,6 +241,7 @@ class _Program:
             for path, each in apart.items()
             if agreement.GRADIENT in each and agreement.EXCHANGED not in each
         ]
+        may_flush = show_constants(extra).get("flush", False) is not False
         if alone:
             shown = (
                 "" if len(alone) == len(paths) else f" for {', '.join(alone[:8])}{', ...' * (len(alone) > 8)}"
@@ -254,6 +255,8 @@ class _Program:
                 "In tx, each worker's own gradient decides whether it exchanges, so they will hang once they disagree. "
                 "In place of optax.apply_if_finite or a should_skip_update_fn, use jaxgrad.skip_nonfinite."
             )
+        elif fault := wrappers.fault(state, has_weights=weight_differs, may_flush=may_flush):
+            message = fault
         elif apart and not self.per_worker:
             message = (
                 f"tx gives each worker of {workers.axis_name!r} its own update of {next(iter(apart))}. Check that it "

@@ -232,3 +232,30 @@ def test_data_parallel_warns_of_what_on_mesh_refuses(ours, wrapper):
     init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build(ours, wrapper, "around"), 2)
     with pytest.warns(UserWarning, match=REFUSED[wrapper]):
         step.lower(jax.eval_shape(init, jnp.ones(3)), jnp.ones((4, 3)))
+
+
+@pytest.mark.parametrize("ours", ["local_steps", "shared_rmsprop_late"])
+def test_data_parallel_warns_that_workers_never_meet_under_schedule_free(ours):
+    init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build(ours, "schedule_free", "around"), 2)
+    with pytest.warns(UserWarning, match="never meet. Put it inside local_steps"):
+        step.lower(jax.eval_shape(init, jnp.ones(3)), jnp.ones((4, 3)))
+
+
+@pytest.mark.parametrize("wrapper", ["lookahead", "split_real_and_imaginary"])
+@pytest.mark.parametrize(("keyword", "value"), [("weight", np.float32([1, 3])), ("flush", True)])
+def test_on_mesh_refuses_a_keyword_that_a_wrapper_would_drop(wrapper, keyword, value):
+    params = optax.LookaheadParams.init_synced(jnp.ones(3)) if wrapper == "lookahead" else jnp.ones(3)
+    seen = []
+    spy = optax.GradientTransformationExtraArgs(SGD.init, lambda u, s, p=None, **k: (seen.append(k) or u, s))
+    wrapped = optax.with_extra_args_support(WRAPPERS[wrapper](spy))
+    wrapped.update(jnp.ones(3), wrapped.init(params), params, **{keyword: value})
+    assert seen == [{}]  # Or optax hands it on by now, and the refusal must go.
+
+    def step(place, **keywords):
+        tx = jg.on_mesh(build("accumulate", wrapper, place), make_mesh(**{AXIS: 2}), **ON_AXIS)
+        return jax.eval_shape(lambda: tx.update(jnp.ones((2, 3)), tx.init(params), params, **keywords))
+
+    with pytest.raises(ValueError, match=f"{wrapper} drops {keyword}="):
+        step("around", **{keyword: value})
+    step("around", flush=False)
+    step("within", **{keyword: value})
