@@ -11,7 +11,7 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad._measure.named import Recipe
-from jaxgrad._measure.plan import bytes_per_step
+from jaxgrad._measure.plan import bytes_per_step, exchanges_of
 from jaxgrad._recipes.shared_soap import window_for
 from tests.workers import AXIS, Team, heavy_tailed, mesh_of, row, run_alone, stacked
 
@@ -129,7 +129,7 @@ def test_fewer_bytes_sets_the_bytes(fewer, workers):
     leaves = [jax.ShapeDtypeStruct((1024, 4096), jnp.float32)]
     dense = 8 * (workers - 1) / workers * leaves[0].size
     most = 2.6 if (fewer, workers) == (100, 2) else 1.3  # Two workers gather for half the price of four.
-    assert fewer <= dense / bytes_per_step(recipe, leaves, workers) <= most * fewer
+    assert fewer <= dense / bytes_per_step(recipe, exchanges_of(recipe, leaves, workers)) <= most * fewer
 
 
 def schedule(count):

@@ -1,6 +1,5 @@
 """Which recipe is fastest on a link."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +10,6 @@ import optax
 
 from jaxgrad._compress.plan import Group
 from jaxgrad._compress.plan import Plan as Exchange
-from jaxgrad._compress.state import Origin
 from jaxgrad._measure.codec_time import codec_times
 from jaxgrad._measure.named import PLANNED, RECIPES, Recipe, find_recipes
 from jaxgrad._measure.payloads import plans
@@ -82,16 +80,17 @@ def plan(
     whole, share = (sum(nbytes(x, among) for x in leaves) for among in (1, devices))
     options, on_cpu = [], jax.default_backend() == "cpu"
     for recipe in chosen:
-        sent = bytes_per_step(recipe, leaves, workers, devices)
+        exchanges = exchanges_of(recipe, leaves, workers)
+        sent = bytes_per_step(recipe, exchanges, devices)
         tx, optimizer = recipe.build(1.0, workers), rmsprop(1.0, momentum=recipe.momentum)
-        gathered = _gathered_bytes(recipe, leaves, workers, devices)
+        gathered = _gathered_bytes(exchanges, devices)
         # The devices divide the work, except on the leaves that each holds whole.
         work = min(1, (share + gathered * (1 - 1 / devices)) / whole)
-        idle = (_GLOO_GATHER - 1) * bytes_per_step(recipe, leaves, workers, devices, only="all_gather")
+        idle = (_GLOO_GATHER - 1) * bytes_per_step(recipe, exchanges, devices, only="all_gather")
         parts = {
             "codec_time": timed.get(recipe.name, 0.0) * work,
             "latency_time": latency_seconds
-            * hops_per_step(recipe, leaves, workers)
+            * hops_per_step(recipe, exchanges)
             * (_GLOO_TRIPS if on_cpu else 1),
             "transfer_time": transfer_time(sent + on_cpu * idle, bits_per_second),
         }
@@ -126,44 +125,46 @@ def plan(
     )
 
 
+def exchanges_of(recipe: Recipe, leaves: Leaves, workers: int) -> list[Exchange]:
+    """The plan of each exchange in a recipe. It traces `init`, which takes seconds for thousands of leaves."""
+    return plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers))
+
+
 def bytes_per_step(
-    recipe: Recipe, leaves: Leaves, workers: int, devices: int = 1, *, only: str | None = None
+    recipe: Recipe, exchanges: list[Exchange], devices: int = 1, *, only: str | None = None
 ) -> float:
     """What one worker sends on average, or the part of it that goes by `only` one kind of collective."""
 
-    def of_group(group: Group) -> float:
+    def of_group(group: Group, workers: int) -> float:
         # Each device sends for the shard that it has, which may be the whole leaf.
         copies = devices // shards(group.leaf.shape, devices) if _stays_in_place(group) else 1
         share = group.collectives.count(only) / len(group.collectives) if only else 1
         return share * copies * Exchange((group,), workers).bytes_per_worker()
 
-    sent = plans(
-        recipe.build(1.0, workers), leaves, lambda origin: sum(map(of_group, origin.plan(workers).groups))
-    )
-    return sum(sent) / recipe.every
+    return sum(of_group(group, each.workers) for each in exchanges for group in each.groups) / recipe.every
 
 
-def hops_per_step(recipe: Recipe, leaves: Leaves, workers: int) -> float:
+def hops_per_step(recipe: Recipe, exchanges: list[Exchange]) -> float:
     """How many messages follow one another, on average, if every collective goes round a ring."""
 
-    def hops(origin: Origin) -> int:
-        collectives = {each for group in origin.plan(workers).groups for each in enumerate(group.collectives)}
+    def laps(exchange: Exchange) -> int:
+        collectives = {each for group in exchange.groups for each in enumerate(group.collectives)}
         weights = 2 * (recipe.every > 1)  # A window's are summed first.
         return weights + sum(2 if kind == "psum" else 1 for _, kind in collectives)
 
-    return sum(plans(recipe.build(1.0, workers), leaves, hops)) * (workers - 1) / recipe.every
+    return sum(laps(each) * (each.workers - 1) for each in exchanges) / recipe.every
 
 
 def _stays_in_place(group: Group) -> bool:
     return replace(group, leaf=replace(group.leaf, _sharded=True)).in_place
 
 
-def _gathered_bytes(recipe: Recipe, leaves: Leaves, workers: int, devices: int) -> int:
+def _gathered_bytes(exchanges: list[Exchange], devices: int) -> int:
     """The size of the sharded leaves that a scheme needs whole, on each of a worker's devices."""
-    parts = plans(recipe.build(1.0, workers), leaves, lambda origin: origin.plan(workers).groups)
     return sum(
         math.prod(shape) * group.leaf.dtype.itemsize
-        for group in itertools.chain(*parts)
+        for exchange in exchanges
+        for group in exchange.groups
         # Two sums are products with the leaf, which the compiler makes shard by shard.
         if not (group.codec.in_two_sums or _stays_in_place(group))
         for unit in group.units

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgrad
 from jaxgrad._measure.named import RECIPES
-from jaxgrad._measure.plan import bytes_per_step, hops_per_step
+from jaxgrad._measure.plan import bytes_per_step, exchanges_of, hops_per_step
 
 LEAF = jax.ShapeDtypeStruct((256, 512), jnp.float32)
 LAPS = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1}
@@ -41,13 +41,14 @@ def test_the_line_of_code_sends_what_plan_says(recipe, workers):
     )
     report = jaxgrad.traffic(written)
     in_a_long_run = recipe.mean_bytes(report, 10**9)
-    assert bytes_per_step(recipe, [LEAF], workers) == pytest.approx(in_a_long_run, rel=0.06)
+    exchanges = exchanges_of(recipe, [LEAF], workers)
+    assert bytes_per_step(recipe, exchanges) == pytest.approx(in_a_long_run, rel=0.06)
     if recipe.warm_up:
-        dense = bytes_per_step(RECIPES["dense"], [LEAF], workers)
+        dense = bytes_per_step(RECIPES["dense"], exchanges_of(RECIPES["dense"], [LEAF], workers))
         assert recipe.mean_bytes(report, 2 * recipe.warm_up) == pytest.approx((dense + in_a_long_run) / 2)
         return
     laps = sum(LAPS[each.kind] * each.runs_per_step for each in report.collectives)
-    assert hops_per_step(recipe, [LEAF], workers) == laps * (workers - 1)
+    assert hops_per_step(recipe, exchanges) == laps * (workers - 1)
 
 
 def test_our_own_windows_are_averaged():

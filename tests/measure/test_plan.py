@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgrad
 from jaxgrad._measure.named import PLANNED, RECIPES
-from jaxgrad._measure.plan import bytes_per_step
+from jaxgrad._measure.plan import bytes_per_step, exchanges_of
 from jaxgrad._measure.shapes import entries, model_leaves, sample_leaves
 from tests.measure.links import FSDP, WORKERS, mesh_of
 
@@ -46,7 +46,8 @@ def test_every_device_sends_a_leaf_that_stays_whole():
     for name in ("dense", "shared_rmsprop"):
         tx = jaxgrad.on_mesh(RECIPES[name].build(0.1, 2), mesh, axis_name=WORKERS)
         sent = jaxgrad.traffic(tx.update, grads, tx.init(params), params).between_workers(WORKERS)
-        assert bytes_per_step(RECIPES[name], model_leaves(params), 2, 4) == pytest.approx(sent, rel=0.03)
+        exchanges = exchanges_of(RECIPES[name], model_leaves(params), 2)
+        assert bytes_per_step(RECIPES[name], exchanges, 4) == pytest.approx(sent, rel=0.03)
 
 
 @pytest.mark.slow
