@@ -64,7 +64,7 @@ def stored(tree: T, earlier: Array | None = None) -> T:
     leaves, structure = jax.tree.flatten(tree)
     alike: dict[Hashable, list[int]] = {}
     for i, x in enumerate(leaves):
-        if x.size > LARGE and (jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == np.uint8):
+        if np.size(x) > LARGE and (jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == np.uint8):
             alike.setdefault(varying_axes(x), []).append(i)
     for places in alike.values():
         first = [] if earlier is None else [earlier]

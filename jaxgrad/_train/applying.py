@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad._kernels.moments import added, read
+from jaxgrad._kernels.moments import added, in_place, read
 from jaxgrad._share.inner import select
 from jaxgrad._timing.window import open_window
 
@@ -23,7 +23,8 @@ def applying(
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         params, grads, norm = read(params, grads)
         updates, new = inner.update(grads, state[0], params, **constants, **extra)
-        return jax.tree.map(added, params, updates), (new, norm)
+        # Together, or a CPU would copy the moments that the updates still read.
+        return in_place((jax.tree.map(added, params, updates), (new, norm)))
 
     def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any, value: Any = jnp.nan) -> Any:
         # With no open window, a call of `tx` could still move the parameters, by momentum or a residual.

@@ -51,9 +51,15 @@ def temporaries(tx):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:tx exchanges nothing")
+def test_a_step_does_not_copy_the_moments():
+    assert temporaries(optax.adamw(0.1)) <= 1.25  # The gradient. Two moments would be 2.
+
+
+@pytest.mark.slow
 def test_a_window_does_not_copy_the_model():
     adamw, recipe = optax.adamw(0.1), jaxgrad.shared_rmsprop(0.1, **ON_AXIS)
-    assert temporaries(jaxgrad.local_steps(adamw, 4, **ON_AXIS)) <= temporaries(adamw) + 0.25
+    # The local update, and the change that a window's end sends.
+    assert temporaries(jaxgrad.local_steps(adamw, 4, **ON_AXIS)) <= 2.25
     assert temporaries(jaxgrad.accumulate(recipe, 4)) <= temporaries(recipe) + 1.25
 
 
