@@ -7,8 +7,6 @@ from benchmarks.report import Row
 why_unavailable = netns.why_no_delay
 RATE = 1e8
 _STEP_MS, _ROUNDS = 100, 3
-# Otherwise glibc maps a step's temporaries afresh each time, if they are over 32 MB. The peer gets it too.
-KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 def _measure(
@@ -16,7 +14,7 @@ def _measure(
 ) -> dict[str, list[list[float]]]:
     """For each run and process, the ms of a step and the examples a second. Each run's middle round counts."""
     words = "benchmarks.overlap_jax", batch, *[*runs.values()] * rounds
-    found = link.run_pair(RATE, *words, round_trip_ms=round_trip_ms, env=KEEP_MEMORY | env)
+    found = link.run_pair(RATE, *words, round_trip_ms=round_trip_ms, env=link.KEEP_MEMORY | env)
     return {name: sorted(found[i :: len(runs)], key=max)[rounds // 2] for i, name in enumerate(runs)}
 
 

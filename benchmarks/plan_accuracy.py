@@ -12,9 +12,8 @@ import time
 from typing import Any
 
 from benchmarks import mlp
-from benchmarks.link import run_pair
+from benchmarks.link import KEEP_MEMORY, run_pair
 from benchmarks.netns import why_no_delay
-from benchmarks.overlap import KEEP_MEMORY
 
 _EVERY_STEP = ("dense", "quantize", "random_k", "shared_rmsprop")
 # The rate, the round trip in ms, and the recipes.

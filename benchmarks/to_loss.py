@@ -69,7 +69,7 @@ def rows() -> list[Row]:
 
     def run(name: Any, steps: int = 3 * _DENSE_STEPS) -> list[tuple[float, float]]:
         found = link.run_pair(
-            overlap.RATE, __name__, name, size, steps, round_trip_ms=50, env=overlap.KEEP_MEMORY
+            overlap.RATE, __name__, name, size, steps, round_trip_ms=50, env=link.KEEP_MEMORY
         )
         windows = (found[end - _SMOOTHED : end] for end in range(_SMOOTHED, steps + 1))
         return [(each[-1][0], statistics.fmean(loss for _, loss in each)) for each in windows]
