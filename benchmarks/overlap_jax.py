@@ -95,6 +95,8 @@ def _plain(size: int, steps: int) -> list[float]:
 def main(size: int, runs: list[str]) -> None:
     """A run is `recipe:steps`, and then any of `:alone`, `:slow` (a busy loop on the second core) and `:balance`."""
     jaxgrad.initialize()
+    # Gloo waits only 30 seconds for a first exchange, and runs alone can end further apart.
+    multihost_utils.sync_global_devices("start")
     found = []
     for recipe, steps, *flags in (run.split(":") for run in runs):
         hog = (
