@@ -17,16 +17,11 @@ LONGEST_STEP = 100.0
 
 
 def read(params: Any, grads: Any) -> tuple[Any, Any, Array]:
-    """Both, before the parameters are `added` to, and the gradient's norm. All else that reads them is done by then."""
+    """Both, before the parameters are added to, and the gradient's norm. All else that reads them is done by then."""
     squares = jax.tree.map(square, grads)
     norm = jnp.sqrt(sum(jax.tree.leaves(squares), jnp.zeros((), jnp.float32)))
     # Leaf by leaf, so that each gradient can be used up before the next is made.
     return stored(params, norm), jax.tree.map(stored, grads, squares), norm
-
-
-def added(param: Array, update: Any) -> Array:
-    """`param + update` in its dtype, and in its place."""
-    return stored((param + update).astype(param.dtype))
 
 
 def in_place(tree: T, earlier: Array | None = None) -> T:

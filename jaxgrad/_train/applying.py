@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgrad._kernels.moments import added, in_place, read
+from jaxgrad._kernels.moments import in_place, read
 from jaxgrad._share.inner import select
 from jaxgrad._timing.window import open_window
 
@@ -24,7 +23,7 @@ def applying(
         params, grads, norm = read(params, grads)
         updates, new = inner.update(grads, state[0], params, **constants, **extra)
         # Together, or a CPU would copy the moments that the updates still read.
-        return in_place((jax.tree.map(added, params, updates), (new, norm)))
+        return in_place((optax.apply_updates(params, updates), (new, norm)))
 
     def end_window(grads: Any, state: Any, params: Any = None, *, flush: Any, value: Any = jnp.nan) -> Any:
         # With no open window, a call of `tx` could still move the parameters, by momentum or a residual.
