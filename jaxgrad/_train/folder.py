@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-FORMAT_VERSION = 2  # Each step up needs an entry in `migrations.MIGRATIONS`.
+FORMAT_VERSION = 3  # Each step up needs an entry in `migrations.MIGRATIONS`.
 MANIFEST = "jaxgrad.json"
 ARRAYS = "arrays"
 

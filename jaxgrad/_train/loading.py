@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, Sharding
 from jaxgrad._mesh.workers import is_key
 from jaxgrad._train import folder as folders
 from jaxgrad._train import newcomers
-from jaxgrad._train.migrations import Saved, SavedLeaf, migrate
+from jaxgrad._train.migrations import migrate
+from jaxgrad._train.migrations.saved import Saved, SavedLeaf
 from jaxgrad._train.processes import gather
 from jaxgrad._train.resize import resize
 from jaxgrad._train.snapshot import Box, as_box, describe

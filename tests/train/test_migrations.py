@@ -9,7 +9,8 @@ import pytest
 
 import jaxgrad
 from jaxgrad._train import folder, source
-from jaxgrad._train.migrations import MIGRATIONS, SavedLeaf
+from jaxgrad._train.migrations import MIGRATIONS
+from jaxgrad._train.migrations.saved import SavedLeaf, fresh
 from tests.train.make_fixture import FIXTURES
 
 
@@ -22,7 +23,7 @@ def next_format(monkeypatch):
             leaves = change({leaf.path: leaf for leaf in saved.leaves})
             return dataclasses.replace(saved, leaves=tuple(leaves))
 
-        monkeypatch.setitem(MIGRATIONS, folder.FORMAT_VERSION, migration)
+        monkeypatch.setitem(MIGRATIONS, folder.FORMAT_VERSION, (migration,))
         monkeypatch.setattr(folder, "FORMAT_VERSION", folder.FORMAT_VERSION + 1)
 
     return add
@@ -134,3 +135,11 @@ def test_muloco_resumes_with_the_leaves_that_changed_optimizer(tmp_path, monkeyp
     )
     np.testing.assert_array_equal(moments(after, "muon").mu["layers"], moments(before, "adam").mu["layers"])
     assert all(0.9 < x.mean() < 1 for x in step(after, jnp.ones(2))[0].params.values())
+
+
+def test_a_fresh_leaf_has_its_initial_value_on_any_number_of_workers(tmp_path, next_format):
+    jaxgrad.save(tmp_path, jaxgrad.replicate({"old": jnp.arange(3.0)}, 2))
+    like = jaxgrad.replicate({"new": jnp.full(2, 7.0), "old": jnp.zeros(3)}, 3)
+    next_format(lambda old: [fresh("['new']", like["new"], 2), old["['old']"]])
+    restored = jaxgrad.restore(tmp_path, like)
+    assert (restored["new"].tolist(), restored["old"].tolist()) == ([[7, 7]] * 3, [[0, 1, 2]] * 3)

@@ -1,0 +1,26 @@
+"""Bringing a checkpoint of an older format up to the current one, as `restore` reads it.
+
+To change the format, raise `folder.FORMAT_VERSION`, add the steps from the last version to `MIGRATIONS`, one file a
+step, and run `python -m tests.train.make_fixture`. The files of a checkpoint are never rewritten.
+"""
+
+from typing import Any
+
+from jaxgrad._train import folder
+from jaxgrad._train.migrations.muloco_roles import muloco_by_role
+from jaxgrad._train.migrations.saved import Saved, Step
+from jaxgrad._train.migrations.worker_state import one_state_a_worker
+
+# By the version that they start from, in the order in which they run.
+MIGRATIONS: dict[int, tuple[Step, ...]] = {
+    1: (muloco_by_role, one_state_a_worker),
+    2: (),
+}
+
+
+def migrate(saved: Saved, version: int, like: Any) -> Saved:
+    """Returns what was saved in format `version` as the current format would hold it."""
+    for old in range(version, folder.FORMAT_VERSION):
+        for step in MIGRATIONS[old]:
+            saved = step(saved, like)
+    return saved
