@@ -22,6 +22,9 @@ class Case:
         make: Builds it.
         workers: The length of the workers' axis. With 1 there is no such axis.
         large: Whether the tree has leaves too large for `shared_rmsprop`'s pool.
+        named: Whether the tree is a kernel, a bias and an embedding, all in float32.
+        steps: The number of calls.
+        gradient_scale: Multiplies the gradients.
         weighted: Whether each call has a `weight`. One of them is 0.
         flush: Whether the last call has `flush=True`.
         nan: Whether the last worker's second gradient holds a NaN.
@@ -31,6 +34,9 @@ class Case:
     make: Callable[[], optax.GradientTransformation]
     workers: int = 4
     large: bool = False
+    named: bool = False
+    steps: int = 4
+    gradient_scale: float = 1.0
     weighted: bool = False
     flush: bool = False
     nan: bool = False
@@ -42,8 +48,13 @@ feedback, codec = jg.error_feedback, jg.Compressor.from_codec
 share = functools.partial(jg.share, axis_name=AXIS)
 all_gather = functools.partial(share, method="all_gather")
 all_to_all = functools.partial(share, method="all_to_all")
+shared_rmsprop = functools.partial(jg.shared_rmsprop, axis_name=AXIS, weight_decay=0.1, mask=True)
+shared_soap = functools.partial(jg.shared_soap, axis_name=AXIS, weight_decay=0.1, mask=True)
+muloco = functools.partial(jg.muloco, axis_name=AXIS, weight_decay=0.1, mask=True)
 # With a tiny `eps` every entry of the first update has one magnitude, and rounding alone would select.
-recipe = functools.partial(jg.shared_rmsprop, axis_name=AXIS, eps=4.0)
+recipe = functools.partial(shared_rmsprop, eps=4.0)
+# `shared_soap` takes no `eps`, so its gradients are of the size of the root of its own.
+soap_case = functools.partial(Case, named=True, gradient_scale=5e-9, tolerance=5e-4)
 
 
 def schedule(step):
@@ -130,7 +141,7 @@ OPTIMIZERS = {
         2,
         flush=True,
     ),
-    "muloco": Case(lambda: jg.muloco(0.5, axis_name=AXIS, every=2), 2, tolerance=2e-4),
+    "muloco": Case(lambda: muloco(0.5, every=2), 2, tolerance=2e-4),
     "skip_nonfinite": Case(
         lambda: jg.skip_nonfinite(optax.chain(share(), jg.rmsprop(0.1)), axis_name=AXIS), 2, nan=True
     ),
@@ -143,7 +154,7 @@ RECIPES = {
     "shared_rmsprop_exact_4": Case(lambda: recipe(0.5, bits=None)),
     "shared_rmsprop_exact_6": Case(lambda: recipe(0.5, bits=None, weight_decay=0), 6),
     "shared_rmsprop_4_bits_centered": Case(lambda: recipe(0.5, bits=4, decay=0.9, centered=True), 2),
-    "shared_rmsprop_dense": Case(lambda: jg.shared_rmsprop(0.5, axis_name=AXIS, density=1.0, bits=None), 2),
+    "shared_rmsprop_dense": Case(lambda: shared_rmsprop(0.5, density=1.0, bits=None), 2),
 }
 LARGE = {
     "large_shared_rmsprop_1_bit_4": Case(lambda: recipe(0.5, bits=1), large=True),
@@ -156,4 +167,36 @@ LARGE = {
     # Among so many entries a few always lie near a tie. Other random numbers would move the digest by a third.
     "large_quantize": Case(lambda: share(jg.quantize(3, stochastic=True)), 2, large=True, tolerance=1e-2),
 }
-CASES = ALONE | SHARED | OPTIMIZERS | RECIPES | LARGE
+BEST_OF = {
+    "best_of_feedback": alone(lambda: feedback(jg.best_of(4))),
+    "all_to_all_best_of_pooled_weighted": Case(
+        lambda: all_to_all(feedback(jg.best_of(8, sum_m=4, sum_gain=1.25, pool=48))), 3, weighted=True
+    ),
+    "large_gather_best_of": Case(lambda: share(feedback(jg.best_of(64))), 2, large=True, tolerance=1e-2),
+}
+SOAP = {
+    "shared_soap_all_gather": soap_case(lambda: shared_soap(schedule)),
+    "shared_soap_all_to_all_weighted": soap_case(lambda: shared_soap(0.5), 6, weighted=True),
+    "shared_soap_delay": soap_case(lambda: shared_soap(0.5, delay=1), 2, steps=5),
+    "shared_soap_windows": soap_case(lambda: shared_soap(0.05, fewer_bytes=1000), 5, steps=35, flush=True),
+}
+DELAYED = {
+    "share_delay": Case(lambda: share(feedback(jg.top_k(6)), delay=1), 2, weighted=True, flush=True),
+    "shared_rmsprop_delay": Case(lambda: recipe(schedule, delay=1), 2, named=True),
+    "local_steps_delay": Case(
+        lambda: jg.local_steps(optax.sgd(0.5), 3, axis_name=AXIS, delay=2), 2, steps=7, weighted=True
+    ),
+}
+FRAGMENTS = {
+    "diloco_fragments_delay": Case(
+        lambda: jg.diloco(
+            optax.sgd(0.5), 4, axis_name=AXIS, compressor=feedback(jg.quantize(4)), fragments=2, delay=1
+        ),
+        2,
+        named=True,
+        steps=7,
+        flush=True,
+    ),
+    "muloco_fragments": Case(lambda: muloco(0.5, every=2, fragments=2), 2, named=True, tolerance=2e-4),
+}
+CASES = ALONE | SHARED | OPTIMIZERS | RECIPES | LARGE | BEST_OF | SOAP | DELAYED | FRAGMENTS

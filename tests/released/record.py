@@ -1,11 +1,11 @@
 """Records what the released library computes and saves: `python -m tests.released.record`.
 
-It must run on the released commit, 64226af, and refuses any other library: copy this folder into a checkout of
-that commit, run it there, and copy `fixtures` back. A test that fails is never a reason to record again.
+It adds the cases that have no recording, and keeps those of earlier releases. It refuses any library but the last
+release, so put a checkout of that commit first on the path: `PYTHONPATH=<checkout>:. python -P -m tests.released.record`.
+The checkout must hold only the `jaxgrad` folder. A test that fails is never a reason to record again.
 """
 
 import argparse
-import shutil
 import sys
 import zlib
 from pathlib import Path
@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
-from tests.released import runs, trajectory
+from tests.released import layouts, runs, trajectory
 from tests.released.cases import CASES
 from tests.train.make_fixture import forget_path
 
-RELEASE, RELEASE_CHECKSUM = "64226af", 766420245
+RELEASE, RELEASE_CHECKSUM = "1fa3a30", 2655223340
 # Several times the rounding error of float32.
 NUDGE, NUDGES, SEEDS = 1e-6, 8, 100
 
@@ -83,14 +83,24 @@ def record_checkpoint(name):
     sys.exit(f"{name} is near a tie with every seed.")
 
 
+def record_layout(name):
+    init, step = layouts.trainer(name)
+    state, _ = runs.train(step, init(layouts.initial()), layouts.batches()[: layouts.SAVED_AT])
+    forget_path(jaxgrad.save(runs.FOLDER / name, state))
+    return {f"{name}-saved": (0, trajectory.by_path(state))}
+
+
 def record_trajectories():
-    trajectory.write({name: record_trajectory(name) for name in CASES})
+    for name in CASES:
+        if name not in trajectory.read_index():
+            trajectory.write({name: record_trajectory(name)})
 
 
 def record_checkpoints():
-    shutil.rmtree(runs.FOLDER, ignore_errors=True)
-    recorded = {key: value for name in runs.RUNS for key, value in record_checkpoint(name).items()}
-    trajectory.write(recorded, runs.VALUES)
+    for names, record in ((runs.RUNS, record_checkpoint), (layouts.RUNS, record_layout)):
+        for name in names:
+            if not (runs.FOLDER / name).exists():
+                trajectory.write(record(name), runs.VALUES)
 
 
 def main():

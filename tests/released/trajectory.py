@@ -13,7 +13,6 @@ from tests.released.cases import AXIS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FILE = FIXTURES / "trajectories.npz"
-STEPS = 4
 SMALL = {
     "a": ((6, 8), np.float32),
     "b": ((6, 8), np.float32),
@@ -22,6 +21,7 @@ SMALL = {
     "z": ((7,), np.complex64),
 }
 LARGE = {"a": ((257, 259), np.float32), "b": ((257, 259), np.float32), "c": ((4, 12), np.float32)}
+NAMED = {"kernel": ((6, 8), np.float32), "bias": ((8,), np.float32), "embedding": ((8, 4), np.float32)}
 MOST_ENTRIES, PROJECTIONS = 4096, 6
 
 
@@ -29,22 +29,22 @@ def inputs(case, seed):
     """The parameters, and the gradients and extra arguments with leading axes for the worker and the step."""
     rng = np.random.RandomState(seed)  # NumPy promises that this generator's numbers never change.
 
-    def draw(*leading):
+    def draw(*leading, scale=1.0):
         tree = {}
-        for name, (shape, dtype) in (LARGE if case.large else SMALL).items():
-            x = rng.standard_t(5, (*leading, *shape))
+        for name, (shape, dtype) in (LARGE if case.large else NAMED if case.named else SMALL).items():
+            x = scale * rng.standard_t(5, (*leading, *shape))
             tree[name] = (x + 1j * rng.standard_t(5, x.shape) if dtype == np.complex64 else x).astype(dtype)
         return tree
 
-    calls = (case.workers, STEPS)
-    params, grads, extra = draw(), draw(*calls), {}
+    calls = (case.workers, case.steps)
+    params, grads, extra = draw(), draw(*calls, scale=case.gradient_scale), {}
     if case.nan:
         grads["a"][-1, 1, 2, 3] = np.nan
     if case.weighted:
         extra["weight"] = rng.uniform(0.5, 3, calls).astype(np.float32)
         extra["weight"][0, 1] = 0
     if case.flush:
-        extra["flush"] = np.broadcast_to(np.arange(STEPS) == STEPS - 1, calls)
+        extra["flush"] = np.broadcast_to(np.arange(case.steps) == case.steps - 1, calls)
     return params, grads, extra
 
 
@@ -111,8 +111,10 @@ def differences(actual, expected, tolerance):
 
 
 def write(recorded, path=FILE):
-    """Stores each case's seed and leaves. One array a case keeps the file small."""
-    index, arrays = {}, {}
+    """Adds each case's seed and leaves to the file. One array a case keeps it small."""
+    index = read_index(path)
+    with np.load(path) as file:
+        arrays = {name: file[name] for name in index}
     for name, (seed, leaves) in recorded.items():
         values = digests(leaves)
         index[name] = {"seed": seed, "forms": forms(leaves), "sizes": [x.size for x in values.values()]}
