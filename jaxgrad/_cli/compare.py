@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Trains once with each recipe, then prints and saves the results."""
+    """Trains once with each recipe, then prints and saves the results. The exit code is 1 if any run failed."""
     mesh = _mesh(args.workers)
     own = load_recipes(args.tx)
     recipes = [*args.recipes, *own]
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     compare_report.plot(results, plot_file)
     if not args.json:
         print(f"\nSaved {plot_file} and {json_file}.")
-    return 0
+    return int(any(trial.failure for trial in trials))
 
 
 def _mesh(workers: int | None) -> Mesh:

@@ -37,6 +37,7 @@ def summarize(
                 "code": trial.recipe.code(mesh.size),
                 "peak_learning_rate": trial.peak_rate,
                 "held_out_loss": _finite(trial.loss),
+                "failure": trial.failure,
                 "loss_against_dense": _finite((trial.loss - dense_loss) / (abs(dense_loss) or math.nan)),
                 "bytes_per_worker": _finite(trial.bytes_per_worker),
                 "seconds_per_step": trial.seconds_per_step,
@@ -62,7 +63,7 @@ def as_text(results: dict[str, Any]) -> str:
     rows = [
         (
             run["name"],
-            "diverged" if run["held_out_loss"] is None else f"{run['held_out_loss']:#.4g}",
+            "failed" if run["held_out_loss"] is None else f"{run['held_out_loss']:#.4g}",
             "-"
             if run["name"] == results["baseline"] or (gap := run["loss_against_dense"]) is None
             else f"{gap:+.1%}",
@@ -74,6 +75,7 @@ def as_text(results: dict[str, Any]) -> str:
         for run in runs
     ]
     notes = ['Bytes are what one worker sends; "fewer" is against a dense float32 ring all-reduce.']
+    notes += [f"{run['name']}: {run['failure']}" for run in runs if run["failure"]]
     if results["baseline"] not in (None, "dense"):
         notes.append(f'"Against dense" is against {results["baseline"]}, the best dense run.')
     if results["virtual_devices"]:

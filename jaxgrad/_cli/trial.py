@@ -1,6 +1,7 @@
 """One training run of `jaxgrad compare`."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,24 +16,26 @@ from jaxgrad._cli.task import Task, length
 from jaxgrad._measure.named import AXIS, Recipe
 from jaxgrad._measure.traffic import traffic
 from jaxgrad._train.data_parallel import data_parallel
+from jaxgrad._train.failures import FailureWatch, error_of
 
 _EVALUATIONS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """What a run measured. `curve` holds the held-out loss by step, from step 0 to the last."""
+    """What a run measured. `curve` holds the held-out loss by step, from step 0 to the last that was taken."""
 
     recipe: Recipe
     peak_rate: float
     bytes_per_worker: float
     seconds_per_step: float
     curve: dict[int, float]
+    failure: str | None = None
 
     @property
     def loss(self) -> float:
-        """The held-out loss at the end."""
-        return self.curve[max(self.curve)]
+        """The held-out loss at the end, or NaN if the run failed."""
+        return math.nan if self.failure else self.curve[max(self.curve)]
 
 
 def run_trial(
@@ -59,16 +62,25 @@ def run_trial(
     compiled = step.lower(state, batch, flush=np.False_).compile()
     curve = {0: _held_out_loss(task, state.params)}
     evaluated = np.linspace(0, steps, _EVALUATIONS + 1).round()
-    seconds = 0.0
+    seconds, number, watch = 0.0, 0, FailureWatch(0, state)
     for number in range(1, steps + 1):
         start = time.perf_counter()
-        state, _ = jax.block_until_ready(compiled(state, batch, flush=np.bool_(number == steps)))
+        state, metrics = jax.block_until_ready(compiled(state, batch, flush=np.bool_(number == steps)))
         seconds += time.perf_counter() - start
-        if number in evaluated:
+        watch.after_step(number, state, metrics)
+        if number in evaluated or watch.has_failed:
             curve[number] = _held_out_loss(task, state.params)
         on_step(number, curve.get(number))
+        if watch.has_failed:
+            break
         batch = next_batch()
-    return Trial(recipe, peak_rate, recipe.mean_bytes(traffic(compiled), steps), seconds / steps, curve)
+    error = error_of([watch.verdict(number, state)])
+    failure = (
+        str(error) if error else None if math.isfinite(curve[number]) else "The held-out loss is not finite."
+    )
+    return Trial(
+        recipe, peak_rate, recipe.mean_bytes(traffic(compiled), steps), seconds / number, curve, failure
+    )
 
 
 def _held_out_loss(task: Task, stacked_params: Any) -> float:

@@ -1,6 +1,7 @@
 """`value_and_grad`: each worker's own gradient."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def value_and_grad(
       workers, such as the tokens' mask, and a worker's weight is the sum of its part. It does not reach `loss_fn`.
       A worker of weight 0 is ignored, even if its loss is NaN. Pass the same to `update`.
     - `model_state=` has a leading worker axis, from `replicate`. `loss_fn` gets one worker's, with its index folded
-      into typed keys too, and returns the next.
+      into typed keys too, and returns the next. Its floating-point leaves stay as they were if the loss is not finite.
 
     Args:
         loss_fn: `loss_fn(params, batch, ...)` returns the mean loss over `batch`: `loss`, `(loss, aux)`,
@@ -112,6 +113,11 @@ def like_model_state(new: Any, old: Any) -> Any:
     ):
         raise TypeError(f"loss_fn was given a model_state of shapes {given}, but returned {returned}.")
     return jax.tree.map(lambda a, b: a if jnp.result_type(a) == b.dtype else jnp.astype(a, b.dtype), new, old)
+
+
+def _unless_spoiled(loss: Array, new: Array, old: Array) -> Array:
+    """A bad batch shows in the loss, and its step may be skipped. Statistics would keep its NaN for ever."""
+    return jnp.where(jnp.isfinite(loss), new, old) if jnp.issubdtype(old.dtype, jnp.inexact) else new
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -198,6 +204,7 @@ class _Gradient:
             drop_axis(params) if self.per_worker_params else params
         )
         new = keys.unfolded(like_model_state(rest.get("model_state"), old), old, worker)
+        new = jax.tree.map(functools.partial(_unless_spoiled, loss), new, old)
         reported = loss, jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x), rest.get("aux"))
         if (
             weight is not None

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxgrad._checks import static_integer
 from jaxgrad._train import position, programs, recipe_note, turns
 from jaxgrad._train.checkpointing import Checkpoint
+from jaxgrad._train.failures import FailureWatch, Verdict, error_of
 from jaxgrad._train.layout import Metrics, TrainState
 from jaxgrad._train.listeners import EarlyStopping, Evaluation
 from jaxgrad._train.losses import Losses, Mean
@@ -71,6 +72,12 @@ def fit(
 
     Returns:
         The final state. `unreplicate(state.params)` is the model.
+
+    Raises:
+        FloatingPointError: Within about 32 steps of a NaN or a new inf in the parameters or the model state. Also if
+            `skip_nonfinite` or `optax.apply_if_finite` skips 100 updates in a row, all of them, or 32 or more that are
+            over half of the steps. The error's `state` is the state at which the run stopped.
+        ValueError: If nothing was trained: there were no batches, or all had weight 0. It has a `state` too.
     """
     _check(step, state, batches, listeners)
     steps = None if steps is None else static_integer("steps", steps, 0)
@@ -117,7 +124,8 @@ def fit(
         with signals:
             with reader, display as show, run.losses, meetings:
                 run.train(reader, meetings, show)
-            signal, error = run.end(reader, meetings.ran_out)
+            is_done = limit == 0 or run.resumed or (source is not batches and run.count)
+            signal, error = run.end(reader, meetings.ran_out, needs_batches=not is_done)
     if signal := signal or signals.received:
         deliver(signal)  # Before any error, which may only be that the signal also ended a data loader.
     if error:
@@ -133,6 +141,8 @@ class _Reasons(NamedTuple):
     data_error: str | None
     listener_error: str | None
     lacks_data: bool
+    needs_batches: bool
+    ran_out: bool
 
 
 class _Run:
@@ -190,11 +200,13 @@ class _Run:
                 self.resumed = listener._resumed if isinstance(listener, Checkpoint) else {}
         self.count, self._position = int(self.state.step), self.resumed.get("position")
         self.sat_out = self.resumed.get("sat_out") or 0
+        self._watch = FailureWatch(self.count, self.state)
         for stopper, memory in zip(self._stoppers, self.resumed.get("early_stopping", []), strict=False):
             self._stop |= stopper._recall(memory)
 
     def wants_stop(self) -> bool:
-        return bool(self._stop or self._listener_error or self._signals.received or self._signals.error)
+        has_failed = self._listener_error or self._signals.error or self._watch.has_failed
+        return bool(self._stop or self._signals.received or has_failed)
 
     def train(self, reader: Reader, meetings: Meetings, show: Callable[..., None]) -> None:
         """Takes the steps that the processes agree on."""
@@ -210,6 +222,7 @@ class _Run:
             self.count += 1
             self.sat_out += own_index in turn.sitting_out
             self.pace.add(result.loss)
+            self._watch.after_step(self.count, self.state, result)
             show(self.count, self._result if self._keywords else result.loss)
             report = self._report()
             report._clock, report._is_last = turn.clock, self.count == self._last
@@ -217,12 +230,14 @@ class _Run:
         if self._result is None:
             self._check_recipe()
 
-    def end(self, reader: Reader, ran_out: bool) -> tuple[int, BaseException | None]:
+    def end(self, reader: Reader, ran_out: bool, *, needs_batches: bool) -> tuple[int, BaseException | None]:
         """Flushes, unless the run must be able to go on as if it had never stopped. Returns its signal and error."""
         data_error = (reader.error if ran_out else None) or self._signals.error
         texts = [error and repr(error) for error in (data_error, self._listener_error)]
+        lacks_data = ran_out and reader.left_to_skip > 0
+        needs_batches = needs_batches and ran_out and self._result is None and not self._stop
         own = _Reasons(
-            self._stop, self._signals.received, texts[0], texts[1], ran_out and reader.left_to_skip > 0
+            self._stop, self._signals.received, texts[0], texts[1], lacks_data, needs_batches, ran_out
         )
         everyone = [own] if self.is_alone else [_Reasons(*fields) for fields in gather(own)]
         if any(each.stop for each in everyone):  # The run did not get as far as the batch that failed.
@@ -234,21 +249,41 @@ class _Run:
                 f"The batches ended before reaching the checkpoint's step, {self.count}. To resume, pass the "
                 "batches of the whole run, all epochs in one iterable. To start afresh, use a new folder."
             )
+        saves = True
         if not (signal or error):
             takes_loss = "value" in inspect.signature(self._step).parameters
             last = {"value": self._report().loss} if takes_loss else {}
             self.state, _ = self._step(self.state, None, flush=True, **last)
+            error, has_diverged = self._failure(no_batches=all(each.needs_batches for each in everyone))
+            # If a failed run were saved at its end, the same script would resume there and seem to have worked.
+            saves = not (has_diverged or (error and any(each.ran_out or each.stop for each in everyone)))
         report = self._report()
         report.interrupted = bool(signal or error)
         # The checkpoints go first: a fault in another listener must not cost the run.
         listeners = sorted(self._listeners, key=lambda x: not isinstance(x, Checkpoint))
         if any(each.listener_error for each in everyone):
             listeners = self.checkpoints if signal else []
+        if not saves:
+            listeners = [x for x in listeners if not isinstance(x, Checkpoint)]
         for listener in listeners:
             listener.on_end(report)
         for checkpoint in self.checkpoints:
             checkpoint._wait()
         return signal, error
+
+    def _failure(self, *, no_batches: bool) -> tuple[Exception | None, bool]:
+        """The error of a run that only seems to have worked, the same on all processes, and whether it diverged."""
+        own = self._watch.verdict(self.count, self.state)
+        verdicts = [own] if self.is_alone else [Verdict(*fields) for fields in gather(own)]
+        error: Any = error_of(verdicts)
+        if no_batches and not error:
+            error = ValueError(
+                "Nothing was trained: batches held no examples. An iterator or a generator can be read only once, "
+                "so make a new one for each call of fit."
+            )
+        if error:
+            error.state = self.state  # The caller's was donated.
+        return error, any(each.diverged for each in verdicts)
 
     def _on_batch(self, step: Callable[..., Any], batch: Any) -> Any:
         """The one call of a training step, or of its `trace`."""

@@ -24,7 +24,7 @@ class Report:
         data_wait: The seconds that this call of `fit` has spent waiting for data.
         elapsed: The seconds since this call of `fit` began.
         metrics: What evaluations have measured at this step. A listener may add to it.
-        interrupted: Whether the run is ending on a signal, or on an exception in the data.
+        interrupted: Whether the run is ending on a signal, on an exception in the data, or because it has failed.
     """
 
     def __init__(

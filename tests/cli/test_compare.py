@@ -138,9 +138,20 @@ def test_bad_transformations_get_one_line(capsys, name, message):
     assert re.search(f"--tx own_tx:{name}: .*{message}", refusal(capsys, task(), f"--tx=own_tx:{name}"))
 
 
+def test_a_run_that_skips_every_step_fails_early(capsys):
+    Path("skips.py").write_text(
+        "import jaxgrad\ndef tx(lr):\n"
+        "    return jaxgrad.skip_nonfinite(jaxgrad.share(axis_name='workers'), axis_name='workers')"
+    )
+    norm_at_zero = task("task['loss_fn'] = lambda w, batch: loss_fn(w, batch) + jnp.linalg.norm(w)")
+    assert main(["compare", "--json", norm_at_zero, "--recipes=dense", "--tx=skips:tx"]) == 1
+    run = json.loads(capsys.readouterr().out)["recipes"][1]
+    assert run["held_out_loss"] is None and "in a row" in run["failure"] and run["curve"][-1]["step"] < 200
+
+
 def test_a_run_that_diverges_says_so(capsys):
-    assert main(["compare", task("task['learning_rate'] = 1e30"), "--recipes=dense", "--steps=3"]) == 0
-    assert "diverged" in capsys.readouterr().out
+    assert main(["compare", task("task['learning_rate'] = 1e30"), "--recipes=dense", "--steps=3"]) == 1
+    assert re.search("dense +failed.*dense: The run has diverged", capsys.readouterr().out, re.DOTALL)
     assert json.loads(Path("jaxgrad-compare/compare.json").read_text())["recipes"][0]["held_out_loss"] is None
 
 

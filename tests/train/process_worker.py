@@ -59,6 +59,9 @@ def main(folder):
         lambda: fit(dense, even, listeners=[EachStep(lambda x: x.step == 9 and sys.exit(0))])
     )
     seen["data"] = outcome(lambda: fit(dense, (even[0] if rank != 1 else {}["gone"] for _ in even)))
+    poisoned = jax.tree.map(lambda x: x * np.nan, even) if rank == 1 else even
+    seen["nan"] = outcome(lambda: fit(dense, poisoned * 9))
+    seen["no batches"] = outcome(lambda: fit(dense, []))
     seen["shapes"] = outcome(lambda: fit(dense, [[np.ones((2, 1 + rank))] * 100]))
     seen["unshared"] = outcome(lambda: jaxgrad.save(folder / f"own {rank}", [1]))
     seen["missing"] = outcome(lambda: jaxgrad.restore(folder / "nothing", [0]))

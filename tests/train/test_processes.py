@@ -33,6 +33,8 @@ def test_three_processes_with_unequal_data(tmp_path):
         prefix = "" if rank == 1 else "RuntimeError: Process 1 failed with "
         assert seen["listener"].startswith(f"{prefix}ZeroDivisionError")
         assert seen["data"].startswith(f"{prefix}KeyError")
+        assert seen["nan"].startswith("FloatingPointError: The run has diverged")
+        assert seen["no batches"].startswith("ValueError: Nothing was trained")
         assert "may differ only in their number of examples" in seen["shapes"]
         assert seen["unshared"].startswith("ValueError: Process 1 does not see")
         assert seen["missing"].startswith("FileNotFoundError")

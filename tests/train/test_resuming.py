@@ -66,7 +66,7 @@ def test_saves_by_minutes(tmp_path, monkeypatch):
 def test_a_diverged_run_says_so_and_keeps_and_resumes_its_last_finite_step(tmp_path):
     batches = make_batches([8] * 12)
     bad = [*batches[:4], {**batches[4], "y": batches[4]["y"] * np.nan}, *batches[5:]]
-    with pytest.warns(RuntimeWarning, match="has diverged") as caught:
+    with pytest.warns(RuntimeWarning, match="has diverged") as caught, pytest.raises(FloatingPointError):
         fit(dense(), bad, listeners=[jaxgrad.Checkpoint(tmp_path, every=2)])
     assert (len(caught), saved_steps(tmp_path)) == (1, [4, 8, 10, 12])
     state = fit(dense(), batches, listeners=[jaxgrad.Checkpoint(tmp_path, every=100)])
