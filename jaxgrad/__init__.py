@@ -22,6 +22,7 @@ from jaxgrad._measure.plan import plan as plan
 from jaxgrad._measure.traffic import traffic as traffic
 from jaxgrad._mesh.gradient import value_and_grad as value_and_grad
 from jaxgrad._mesh.transformation import on_mesh as on_mesh
+from jaxgrad._optimizers.matrices import describe_matrices as describe_matrices
 from jaxgrad._optimizers.rmsprop import rmsprop as rmsprop
 from jaxgrad._optimizers.rmsprop import scale_by_rmsprop as scale_by_rmsprop
 from jaxgrad._optimizers.soap import scale_by_soap as scale_by_soap

@@ -70,6 +70,14 @@ def test_centered_survives_a_constant_gradient():
     ).all()
 
 
+@pytest.mark.parametrize("eps_in_sqrt", [False, True])
+def test_centered_and_corrected_the_first_steps_are_short_and_the_later_ones_are_optaxs(eps_in_sqrt):
+    options = {"centered": True, "bias_correction": True, "eps_in_sqrt": eps_in_sqrt}
+    ours, theirs = (run_alone(make(1.0, **options), GRADS)[0] for make in (jg.rmsprop, optax.rmsprop))
+    assert np.abs(ours).max() < 8
+    np.testing.assert_allclose(ours[10:], theirs[10:], rtol=1e-4, atol=1e-6)
+
+
 def test_a_bfloat16_statistic_does_not_stall():
     _, state = run_alone(jg.scale_by_rmsprop(0.999), jnp.ones(5000, jnp.bfloat16))
     assert state.nu == pytest.approx(1 - 0.999**5000, abs=1e-4)

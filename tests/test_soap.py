@@ -12,7 +12,6 @@ import scipy.linalg
 from jax.sharding import AxisType
 
 import jaxgrad as jg
-from jaxgrad._optimizers.matrices import map_matrices
 from tests.workers import heavy_tailed, run_alone
 
 
@@ -163,52 +162,6 @@ def test_a_sharded_leaf_gives_the_same_and_is_never_gathered(axis_type):
     np.testing.assert_allclose(out, reference(grads, (8, 8))[-1], atol=2e-3)
     gathered = re.findall(r"f32\[([\d,]+)\]\S* all-gather", compiled.as_text())
     assert all(np.prod(list(map(int, shape.split(",")))) < grads[0].size for shape in gathered)
-
-
-def read(tree, matrices="auto"):
-    def describe(view, leaf):
-        return view and (
-            *view.stack,
-            *(n if on else -n for n, on in zip(view.sides, view.mixed, strict=True)),
-        )
-
-    shapes = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in tree.items()}
-    return map_matrices(describe, matrices, shapes)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "expected"),  # A side that is not rotated is negative.
-    [
-        ("mlp.kernel", (4, 64, 256), (4, 64, 256)),
-        ("experts", (4, 4, 64, 256), (4, 4, 64, 256)),
-        ("lora_b", (8, 4096), (8, 4096)),
-        ("Conv_0.kernel", (3, 3, 16, 32), (144, 32)),
-        ("layers.0.weight", (32, 16, 5, 5), (32, 400)),
-        ("conv.weight", (32, 32, 3, 3), (32, 288)),
-        ("patch_embed.kernel", (16, 16, 3, 96), (768, 96)),
-        ("query.kernel", (64, 4, 16), (64, 64)),
-        ("key.kernel", (6, 64, 2, 16), (6, 64, 32)),
-        ("out.kernel", (4, 16, 64), (64, 64)),
-        ("Embed_0.embedding", (100, 64), (-100, 64)),
-        ("model.embed_tokens.weight", (100, 64), (-100, 64)),
-        ("anything", (50257, 64), (-50257, 64)),
-        ("head", (64, 50257), (64, -50257)),
-        ("LayerNorm_0.scale", (6, 64), None),
-        ("ln_1.weight", (6, 64), None),
-        ("query.bias", (4, 16), None),
-    ],
-)
-def test_how_a_leaf_is_read(name, shape, expected):
-    assert read({name: shape}) == {name: expected}
-
-
-def test_a_row_for_each_stacked_layer_is_no_matrix_unless_the_user_says_so():
-    tree = {"w": (6, 16, 16), "g": (6, 16), "other": (5, 16)}
-    assert read(tree) == {"w": (6, 16, 16), "g": None, "other": (5, 16)}
-    chosen = {"w": "rrc", "g": "rc", "other": "auto"}
-    assert (
-        read(tree, chosen) == read(tree, lambda _: chosen) == {"w": (96, 16), "g": (6, 16), "other": (5, 16)}
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,97 +1,179 @@
 """Which axes of a leaf are the rows and the columns of a matrix, for the optimizers that need to know."""
 
+import contextlib
+import contextvars
+import dataclasses
 import math
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from optax.contrib import MuonDimensionNumbers
 
+from jaxgrad._optimizers.inputs import require_arrays
+from jaxgrad._optimizers.layouts import Axes, Shape, guess_axes
 from jaxgrad._trees import for_each_leaf
 
 _PATTERN = re.compile(r"(r+|-)(c+|-)")
-_LAST_NAME = r"(\.(weight|kernel|w))?$"
-_VECTOR = re.compile(rf"(bias(es)?|scales?|gains?|gamma|beta|(norms?|\bln)(_?(\d+|f))?){_LAST_NAME}")
-_TABLE = re.compile(rf"((\b|_)emb\w*|\bwte|\bwpe|table){_LAST_NAME}")
-_FROM_HEADS = re.compile(rf"\b(out|w?o)(_proj)?{_LAST_NAME}")
-_VOCABULARY = 30_000  # Few layers are this wide, and few vocabularies are smaller.
-_WINDOWS = (1, 3, 5, 7)
+_WHOLE_SHAPES: contextvars.ContextVar[Mapping[str, Shape]] = contextvars.ContextVar("whole_shapes")
 
 
 class Matrices(NamedTuple):
-    """A leaf as a stack of matrices. A side that is not `mixed` lists separate things, as an embedding's rows do."""
+    """A leaf as a stack of matrices: its shape, and the fields of its `Axes`."""
 
-    stack: tuple[int, ...]
-    sides: tuple[int, int]
+    shape: Shape
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
     mixed: tuple[bool, bool]
-    row_axes: int
+
+    @property
+    def stack_axes(self) -> tuple[int, ...]:
+        """The axes that count separate matrices."""
+        return tuple(i for i in range(len(self.shape)) if i not in self.rows + self.columns)
+
+    @property
+    def stack(self) -> Shape:
+        """The lengths of those."""
+        return tuple(self.shape[i] for i in self.stack_axes)
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
+        return math.prod(self.shape[i] for i in self.rows), math.prod(self.shape[i] for i in self.columns)
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether just one side lists separate things."""
+        return self.mixed[0] != self.mixed[1]
 
 
-def _guess(name: str, shape: tuple[int, ...]) -> str:
-    def is_window(height: int, width: int) -> bool:
-        return height == width and (width in _WINDOWS or "conv" in name or "patch" in name)
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    """What `matrices` gives for a leaf. Wrapped, neither None nor optax's tuple counts as a tree."""
 
-    if len(shape) < 2 or not math.prod(shape) or _VECTOR.search(name):
-        return ""
-    if shape[-2] >= _VOCABULARY or (_TABLE.search(name) and math.prod(shape[:-2]) == 1):
-        return "-c"
-    if shape[-1] >= _VOCABULARY:
-        return "r-"
-    # Flax holds a convolution's window first, and Equinox last. In both, it is shorter than the channels.
-    if len(shape) >= 4 and is_window(*shape[-4:-2]) and shape[-4] <= shape[-1]:
-        return "rrrc"
-    if len(shape) >= 4 and is_window(*shape[-2:]):
-        return "rccc"
-    if len(shape) >= 3 and shape[-3] % (shape[-2] * shape[-1]) == 0:  # Width, heads, and the size of a head.
-        return "rcc"
-    if len(shape) >= 3 and shape[-1] == shape[-3] * shape[-2] and _FROM_HEADS.search(name):
-        return "rrc"
-    return "rc"
+    value: Any
 
 
-def _read(pattern: Any, name: str, shape: tuple[int, ...]) -> Matrices | None:
-    if pattern == "":
+def _is_function(matrices: Any) -> bool:
+    """An Equinox module full of choices is callable too."""
+    return callable(matrices) and jax.tree.leaves(matrices) == [matrices]
+
+
+def _wrapped(choices: Any) -> Any:
+    return jax.tree.map(_Choice, choices, is_leaf=lambda x: x is None or isinstance(x, MuonDimensionNumbers))
+
+
+def _given_axes(choice: Any, name: str, shape: Shape) -> Axes | None:
+    if choice is None or choice == "":
         return None
-    found = _PATTERN.fullmatch(pattern) if isinstance(pattern, str) else None
-    if not found or len(pattern) > len(shape):
+    rank, fault = len(shape), f"matrices gives {choice!r} for the leaf {name!r} of shape {shape}."
+    if isinstance(choice, MuonDimensionNumbers):
+        sides = [np.atleast_1d(side).tolist() for side in choice]
+        if all(side and all(isinstance(i, int) and -rank <= i < rank for i in side) for side in sides):
+            rows, columns = (tuple(sorted(i % rank for i in side)) for side in sides)
+            if len({*rows, *columns}) == len(rows + columns):
+                return Axes(rows, columns)
+        raise ValueError(f"{fault} Each side needs axes that the leaf has, and no axis may come twice.")
+    found = _PATTERN.fullmatch(choice) if isinstance(choice, str) else None
+    if not found or len(choice) > rank:
         raise ValueError(
-            f"matrices gives {pattern!r} for the leaf {name!r} of shape {shape}. Give a letter for each of its last "
-            "axes, rows first: 'rc', 'rrrc' or 'rcc'; '-c' or 'r-' for one side; '' for none; or 'auto'."
+            f"{fault} Give a letter for each of its last axes, rows first: 'rc', 'rrrc' or 'rcc'; '-c' or 'r-' for "
+            "one side; '' for none; 'auto'; or optax.contrib.MuonDimensionNumbers."
         )
-    rows, columns = found.groups()
-    stack, own = shape[: -len(pattern)], shape[-len(pattern) :]
-    sides = math.prod(own[: len(rows)]), math.prod(own[len(rows) :])
-    return Matrices(stack, sides, (rows != "-", columns != "-"), len(rows))
+    own, (rows, columns) = tuple(range(rank - len(choice), rank)), found.groups()
+    return Axes(own[: len(rows)], own[len(rows) :], (rows != "-", columns != "-"))
 
 
 def _name(path: Any) -> str:
-    """NNX adds an attribute to the end of every path."""
-    return re.sub(r"\.+(raw_)?value$", "", jax.tree_util.keystr(path, simple=True, separator="."))
+    """Without the attribute that NNX's variables and Linen's boxes add to the end of a path."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    is_key = bool(path) and isinstance(path[-1], jax.tree_util.DictKey)
+    return name if is_key else re.sub(r"\.+(raw_)?value$", "", name)
+
+
+def _shapes(tree: Any) -> list[tuple[str, Shape]]:
+    return [(_name(path), np.shape(x)) for path, x in jax.tree.leaves_with_path(tree)]
+
+
+@contextlib.contextmanager
+def as_parts_of(whole: Any) -> Iterator[None]:
+    """Within this, `"auto"` reads a leaf as it reads the one of that name in `whole`."""
+    token = _WHOLE_SHAPES.set(dict(_shapes(whole)))
+    try:
+        yield
+    finally:
+        _WHOLE_SHAPES.reset(token)
 
 
 def check_matrices(matrices: Any) -> None:
-    """Raises for a pattern that would suit no leaf."""
-    for pattern in (
-        () if callable(matrices) else jax.tree.leaves(matrices, is_leaf=lambda x: x is matrices is None)
-    ):
-        if pattern not in ("", "auto") and not (isinstance(pattern, str) and _PATTERN.fullmatch(pattern)):
+    """Raises for a choice that would suit no leaf."""
+    for choice in () if _is_function(matrices) else (x.value for x in jax.tree.leaves(_wrapped(matrices))):
+        is_pattern = isinstance(choice, str) and (choice in ("", "auto") or _PATTERN.fullmatch(choice))
+        if matrices is None or not (is_pattern or isinstance(choice, MuonDimensionNumbers | None)):
             raise ValueError(
-                f"matrices takes 'auto', '' and patterns such as 'rc', 'rrrc' and '-c', got {pattern!r}."
+                "matrices takes 'auto', '', patterns such as 'rc', 'rrrc' and '-c', and "
+                f"optax.contrib.MuonDimensionNumbers, got {choice!r}."
             )
 
 
 def map_matrices(rule: Any, matrices: Any, tree: Any, *rest: Any) -> Any:
-    """`rule(its Matrices or None, leaf, *others)` for each leaf of `tree`.
+    """`rule(its Matrices or None, leaf, *others)` for each leaf of `tree`. `matrices` is as for `scale_by_soap`."""
+    choices = for_each_leaf(
+        "matrices", lambda _: _wrapped(matrices(tree) if _is_function(matrices) else matrices), tree
+    )
+    leaves, whole = _shapes(tree), _WHOLE_SHAPES.get({})
+    guesses = guess_axes([name for name, _ in leaves], [whole.get(*leaf) for leaf in leaves])
 
-    `matrices` is a pattern, a tree of them that is a prefix of `tree`, or a function from `tree` to either.
+    def view(name: str, shape: Shape, choice: Any, guess: Axes | None) -> Matrices | None:
+        axes = guess if choice == "auto" else _given_axes(choice, name, shape)
+        return Matrices(shape, *axes) if axes and math.prod(shape) else None
+
+    views = (
+        view(*leaf, choice.value, guess)
+        for leaf, choice, guess in zip(leaves, jax.tree.leaves(choices), guesses, strict=True)
+    )
+    return jax.tree.map(lambda leaf, *others: rule(next(views), leaf, *others), tree, *rest)
+
+
+def decay_mask(params: Any, matrices: Any = "auto") -> Any:
+    """A tree of booleans: true for matrices, filters and embeddings, and false for vectors, stacked or not."""
+    return map_matrices(lambda view, _: view is not None, matrices, params)
+
+
+def _description(view: Matrices | None) -> tuple[str, str]:
+    if view is None:
+        return "vector", ""
+    if not any(view.mixed):
+        return "depthwise filter", ""
+    size = " x ".join(map(str, view.sides)) + (f", {math.prod(view.stack)} stacked" if view.stack else "")
+    kind = "matrix" if all(view.mixed) else f"embedding in {'columns' if view.mixed[0] else 'rows'}"
+    return f"{kind}, {size}", f"{view.rows} x {view.columns}"
+
+
+def describe_matrices(params: Any, matrices: Any = "auto") -> str:
+    """Tells how SOAP, `muloco` and the default weight decay read each leaf.
+
+    Args:
+        params: The parameters, or their shapes from `jax.eval_shape`.
+        matrices: As for `scale_by_soap`.
+
+    Returns:
+        A table to print, with a line for each leaf. Its last column has the axes of the rows and of the columns.
+
+    Example:
+        >>> params = {"query": {"kernel": jnp.ones((32, 3, 4, 8))}, "norm": {"scale": jnp.ones((32, 3))}}
+        >>> print(jaxgrad.describe_matrices(params))
+        leaf          shape          read as                     axes
+        norm.scale    (32, 3)        vector
+        query.kernel  (32, 3, 4, 8)  matrix, 32 x 32, 3 stacked  (0,) x (2, 3)
     """
-    leaves = [(_name(path).lower(), jax.typeof(x).shape) for path, x in jax.tree.leaves_with_path(tree)]
-    depths = {shape[0] for name, shape in leaves if len(shape) > max(len(_guess(name, shape)), 2)}
-
-    def one(path: Any, leaf: Any, pattern: Any, *others: Any) -> Any:
-        name, shape = _name(path), jax.typeof(leaf).shape
-        if pattern == "auto":  # Beside stacked layers, a leaf with one row for each holds their vectors.
-            stacks_vectors = len(shape) == 2 and shape[0] in depths and shape[0] < shape[1]
-            pattern = "" if stacks_vectors else _guess(name.lower(), shape)
-        return rule(_read(pattern, name, shape), leaf, *others)
-
-    return jax.tree.map_with_path(one, tree, for_each_leaf("matrices", matrices, tree), *rest)
+    check_matrices(matrices)
+    require_arrays(params)
+    views: list[Matrices | None] = []
+    map_matrices(lambda view, _: views.append(view), matrices, params)
+    lines = [("leaf", "shape", "read as", "axes")]
+    lines += [(n, str(shape), *_description(v)) for (n, shape), v in zip(_shapes(params), views, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

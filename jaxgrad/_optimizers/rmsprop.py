@@ -16,6 +16,8 @@ from jaxgrad._kernels.moments import blend, bounded, bounded_square
 from jaxgrad._optimizers.inputs import on_any_tree
 from jaxgrad._trees import for_each_leaf
 
+_LEAST_FIRST_VARIANCE = 1 / 25  # Of the squared mean, so that a first step is at most 5.
+
 
 class ScaleByRmspropState(NamedTuple):
     """State of `scale_by_rmsprop`."""
@@ -67,8 +69,9 @@ def scale_by_rmsprop(
 
     Returns:
         A transformation whose output is `g / sqrt(v' + eps)`, and whose state has `count`, `mu` (m) and `nu` (v).
-        A steady gradient has no variance, so the centered divisor is at least 1e-6 of the mean. A gradient too large
-        to square counts as the largest that is not, about 1e18 in float32.
+        A steady gradient has no variance, so the centered divisor is at least 1e-6 of the mean. Nor has the first
+        gradient any, so with `bias_correction` and no `initial_scale` it is at least `sqrt(ρᵗ) / 5` of the mean at
+        step `t`. A gradient too large to square counts as the largest that is not, about 1e18 in float32.
     """
     return scale_by_moments(decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction)
 
@@ -116,7 +119,9 @@ def scale_by_moments(
         nu = nu * correction
         if mu is not None:
             steady = _square(mu * correction)
-            nu, least = jnp.maximum(nu - steady * power, 0), jnp.maximum(least_variance * steady, tiny)
+            # Corrected, the first gradients show no variance at all, unless an initial one was given.
+            fraction = jnp.maximum(least_variance, _LEAST_FIRST_VARIANCE * power * (initial == 0))
+            nu, least = jnp.maximum(nu - steady * power, 0), jnp.maximum(fraction * steady, tiny)
         if eps_in_sqrt:
             return bounded(g) * lax.rsqrt(jnp.maximum(nu + epsilon, least))
         return bounded(g) / jnp.maximum(jnp.sqrt(jnp.maximum(nu, tiny)) + epsilon, jnp.sqrt(least))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -92,19 +93,23 @@ def _step(
     blocks = _in_blocks(view, sides, grad.shape)
     decay, momentum = (x if x is None else jnp.minimum(x, _SLOWEST) for x in (rates.decay, rates.momentum))
     rates = rates._replace(decay=decay, momentum=momentum)
+    order = (*view.stack_axes, *view.rows, *view.columns) if view and any(sides) else tuple(range(grad.ndim))
+
+    def in_blocks(x: Array) -> Array:
+        return x.transpose(order).reshape(blocks)
 
     def rotate(x: Array, *, back: bool = False) -> Array:
-        x = x.reshape(blocks)
+        x = in_blocks(x)
         for spec, side in zip(_ROTATE, sides, strict=True):
             if side is not None:
                 x = jnp.einsum(spec, side.basis.mT if back else side.basis, x)
-        return x.reshape(grad.shape)
+        return x.reshape([grad.shape[i] for i in order]).transpose(np.argsort(order).tolist())
 
     def updated(spec: str, side: Side | None) -> Side | None:
         if side is None:
             return None
         terms = grad.size * side.gram.shape[-1] / side.gram.size
-        newest = jnp.einsum(spec, g.reshape(blocks), g.reshape(blocks)) / terms
+        newest = jnp.einsum(spec, in_blocks(g), in_blocks(g)) / terms
         gram = rates.gram_decay * side.gram + (1 - rates.gram_decay) * newest
         return Side(gram, side.basis)
 
@@ -176,11 +181,10 @@ def scale_by_soap(
             its root.
         block_size: The bases are block diagonal, with blocks of up to this size that divide their side. A thin
             matrix has none longer than its other side or 64, whichever is more.
-        matrices: How to read each leaf: a pattern, a tree of them that is a prefix of the parameters, or a function
-            from the parameters to either. A pattern has a letter for each of the leaf's last axes, `r` for rows and
-            `c` for columns, and any axes before those are a stack of matrices: `"rc"`, `"rrrc"` for a convolution,
-            `"rcc"` for attention's heads. `"-c"` and `"r-"` rotate one side only, as suits an embedding, and `""`
-            neither. `"auto"` [goes by the leaf's name and shape](choosing.md#which-leaves-are-matrices).
+        matrices: How to read each leaf: a choice, a tree of them that is a prefix of the parameters, or a function
+            from the parameters to either. A choice is `"auto"`, which goes by the leaf's name and shape;
+            `optax.contrib.MuonDimensionNumbers`, or in a tree None for no matrix, as optax takes them; or
+            [a pattern](choosing.md#which-leaves-are-matrices) such as `"rc"`. `describe_matrices` shows the result.
 
     Returns:
         A transformation whose state has `count`, `mu`, `nu` (v) and `sides`.

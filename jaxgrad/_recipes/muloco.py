@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -21,10 +22,7 @@ _EVERY: Any = _checks.Default(MULOCO_EVERY)
 
 
 def _muon_axes(view: Matrices | None, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
-    if view is None or not all(view.mixed):
-        return None
-    own = tuple(range(len(view.stack), leaf.ndim))
-    return optax.contrib.MuonDimensionNumbers(own[: view.row_axes], own[view.row_axes :])
+    return optax.contrib.MuonDimensionNumbers(view.rows, view.columns) if view and all(view.mixed) else None
 
 
 def muloco(
@@ -40,8 +38,9 @@ def muloco(
 ) -> optax.GradientTransformationExtraArgs:
     """`diloco` with Muon on each worker, and one bit for each entry's move: 1,000× fewer bytes.
 
-    Muon takes the matrices, which include stacked layers and convolutions. Adam takes the embeddings and the vectors,
-    stacked or not. The workers' parameters differ within a window, so end with `flush=True`, as for `local_steps`.
+    Muon takes the matrices, which include stacked layers and convolutions. Adam takes the embeddings, the output
+    head, depthwise filters and the vectors, stacked or not. The workers' parameters differ within a window, so end with
+    `flush=True`, as for `local_steps`.
 
     The idea is the paper's; the single bit and the other settings are not.
 
@@ -49,10 +48,11 @@ def muloco(
         learning_rate: A number or a schedule, which counts steps.
         axis_name: The workers' axis.
         every: The steps in a window, as for `local_steps`.
-        weight_decay: Decoupled, as in AdamW, and only for Muon's leaves.
+        weight_decay: Decoupled, as in AdamW, and only for Muon's leaves. A worker leaves out a leaf whose
+            gradient is all zeros.
         mask: Which of those decay, as in `optax.adamw`. By default all do.
-        matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a `-` is an
-            embedding.
+        matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a single `-` is
+            an embedding.
         fragments: As for `local_steps`.
         delay: As for `local_steps`.
 
@@ -76,14 +76,16 @@ def muloco(
                 ns_steps=3,
                 beta=0.9,
                 weight_decay=decay,
-                weight_decay_mask=None if mask is None else lambda _: for_each_leaf("mask", mask, tree),
                 consistent_rms=0.2,
                 muon_weight_dimension_numbers=lambda _: map_matrices(_muon_axes, matrices, tree),
             )
         )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        return muon_for(updates).update(jax.tree.map(bounded, updates), state, params, **extra)
+        # Muon reads the parameters only to decay them.
+        decays = for_each_leaf("mask", True if mask is None else mask, params)
+        decaying = jax.tree.map(lambda p, g, on: p * on * jnp.any(g != 0), params, updates, decays)
+        return muon_for(updates).update(jax.tree.map(bounded, updates), state, decaying, **extra)
 
     return diloco(
         in_wide_dtype(

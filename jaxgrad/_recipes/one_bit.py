@@ -23,7 +23,7 @@ class _BestOfEight(BestOf):
 
 
 def _label(view: Matrices | None, leaf: Any) -> str:
-    return "signs" if view is None or all(view.mixed) else "embedding"
+    return "embedding" if view and view.is_embedding else "signs"
 
 
 def one_bit(matrices: Any) -> Compressor:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgrad._dtypes import cast_like
+from jaxgrad._dtypes import cast_like, widen
 from jaxgrad._kernels.conditional import when
-from jaxgrad._timing.anchor import Averaging, Common, moved, start
-from jaxgrad._timing.fragments import Fragment, divide
+from jaxgrad._optimizers.matrices import as_parts_of
+from jaxgrad._timing.anchor import Averaging, Common, is_floating, moved, start
+from jaxgrad._timing.fragments import Fragment, FragmentSharing, divide
 
 
 class FragmentState(NamedTuple):
@@ -34,11 +35,22 @@ class Streaming:
     fragments: int
     delay: int
 
+    def _averaging_of_parts(self, params: Any) -> Averaging:
+        """The compressor's labels and the outer optimizer's matrices go by the whole leaves."""
+        whole = widen(jax.tree.map(lambda p: p if is_floating(p) else None, params))
+        outer, on_whole = self.averaging.outer, as_parts_of(whole)
+        return dataclasses.replace(
+            self.averaging,
+            sharing=FragmentSharing(self.averaging.sharing, whole),
+            outer=optax.GradientTransformation(on_whole(outer.init), on_whole(outer.update)),
+        )
+
     def init(self, params: Any) -> tuple[FragmentState, ...]:
         """The state of each fragment."""
+        averaging = self._averaging_of_parts(params)
 
         def one(fragment: Fragment) -> FragmentState:
-            common = self.averaging.init(fragment.of(params))
+            common = averaging.init(fragment.of(params))
             numbers = jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32)
             in_flight = (optax.tree.zeros_like(common.anchor), *numbers) if self.delay else (None,) * 4
             return FragmentState(jnp.zeros((), jnp.float32), common, *in_flight)
@@ -55,13 +67,13 @@ class Streaming:
         flush: Any,
     ) -> tuple[Any, tuple[FragmentState, ...]]:
         """Adds what the exchanges bring to a worker's own updates. `place` counts the steps from 1 to `every`."""
-        new = []
+        averaging, new = self._averaging_of_parts(params), []
         for fragment, state in zip(divide(params, self.fragments), states, strict=True):
             state = state._replace(
                 weight=(state.weight + (1 if weight is None else weight)).astype(jnp.float32)
             )
             ends = place == (fragment.index + 1) * self.every // self.fragments
-            step = _Step(self.averaging, self.every, fragment, params, weight is not None)
+            step = _Step(averaging, self.every, fragment, params, weight is not None)
             if self.delay:
                 updates, state = step.arrive(updates, state)
                 state = step.leave(ends, updates, state, self.delay)

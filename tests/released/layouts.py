@@ -14,7 +14,7 @@ SHAPES = {
     "decoder.layers.mlp.wi_0.kernel": (8, 3, 12),
     "attn.lora_b": (8, 12),
     "lm_head.weight": (12, 8),
-    "dense.kernel": (8, 12),
+    "dense.kernel": (6, 12),
     "dense.bias": (12,),
 }
 MISREAD = ("wi_0", "lora_b", "lm_head")

@@ -1,8 +1,8 @@
 """Records what the released library computes and saves: `python -m tests.released.record`.
 
 It adds the cases that have no recording, and keeps those of earlier releases. It refuses any library but the last
-release, so put a checkout of that commit first on the path: `PYTHONPATH=<checkout>:. python -P -m tests.released.record`.
-The checkout must hold only the `jaxgrad` folder. A test that fails is never a reason to record again.
+release, so put a checkout of that commit first on the path, with only its `jaxgrad` folder in it:
+`PYTHONPATH=<checkout>:. python -P -m tests.released.record`. A test that fails is never a reason to record again.
 """
 
 import argparse

@@ -7,14 +7,20 @@ step, and run `python -m tests.train.make_fixture`. The files of a checkpoint ar
 from typing import Any
 
 from jaxgrad._train import folder
+from jaxgrad._train.migrations.fragment_labels import relabel_fragments
 from jaxgrad._train.migrations.muloco_roles import muloco_by_role
 from jaxgrad._train.migrations.saved import Saved, Step
+from jaxgrad._train.migrations.soap_axes import restart_soap_bases
 from jaxgrad._train.migrations.worker_state import one_state_a_worker
 
 # By the version that they start from, in the order in which they run.
 MIGRATIONS: dict[int, tuple[Step, ...]] = {
     1: (muloco_by_role, one_state_a_worker),
-    2: (),
+    2: (
+        muloco_by_role,
+        restart_soap_bases,
+        relabel_fragments,
+    ),
 }
 
 

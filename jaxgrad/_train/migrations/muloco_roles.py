@@ -1,29 +1,35 @@
-"""From format 1: moving `muloco`'s leaves to the optimizer that their role gives them."""
+"""From formats 1 and 2: moving `muloco`'s leaves to the optimizer that their role gives them."""
 
 import dataclasses
+import functools
 import re
 from typing import Any
 
 import numpy as np
 
-from jaxgrad._train.migrations.saved import Saved, leaves_by_path
+from jaxgrad._train.migrations.saved import Saved, SavedLeaf, leaves_by_path
 
 
 def muloco_by_role(saved: Saved, like: Any) -> Saved:
-    """In format 1, `muloco` gave Muon just the leaves with two axes. One that changes optimizer keeps its momentum."""
+    """Each format read some leaves otherwise than the next. One that changes optimizer keeps its momentum."""
     old = {leaf.path: leaf for leaf in saved.leaves}
     wanted = list(leaves_by_path(like))
 
-    def square(mean: np.ndarray) -> np.ndarray:
-        """At a decay of 0.9, the running mean of noise has a nineteenth of its square."""
-        return np.broadcast_to(19 * np.mean(np.abs(mean) ** 2), mean.shape)
+    def square(momentum: SavedLeaf, count: SavedLeaf) -> np.ndarray:
+        """At a decay of 0.9, the running mean of noise has a nineteenth of its square.
+
+        Adam corrects its own for a start at zero, with a decay of 0.999.
+        """
+        mean, filled = momentum.read(), 1 - 0.999 ** int(count.read().max())
+        return np.broadcast_to(19 * filled * np.mean(np.abs(mean) ** 2), mean.shape)
 
     for path in [path for path in wanted if path not in old]:
         if found := re.fullmatch(r"(.*inner_states\[')(adam|muon)('\]\.inner_state\[0\]\.)(mu|nu)(.*)", path):
             start, optimizer, middle, moment, name = found.groups()
             other = f"{start}{'muon' if optimizer == 'adam' else 'adam'}{middle}"
             if source := next((x for x in saved.leaves if x.path == f"{other}mu{name}"), None):
-                read = source.read if moment == "mu" else lambda source=source: square(source.read())
+                count = old[f"{other}count"]
+                read = source.read if moment == "mu" else functools.partial(square, source, count)
                 old[path] = dataclasses.replace(source, path=path, read=read)
                 for each in ("mu", "nu"):
                     old.pop(f"{other}{each}{name}", None)
