@@ -279,3 +279,19 @@ def test_a_fragment_has_the_label_and_the_axes_of_its_whole_leaf():
         assert fragment.common.exchange.residual["tokens"].shape == (8000, 2)
         assert fragment.common.exchange.residual["w"] is None
         assert [side is None for side in fragment.common.outer.sides["tokens"]] == [True, False]
+
+
+def test_any_name_and_shape_give_axes_that_the_leaf_has():
+    rng = np.random.default_rng(0)
+    names = sorted({*MAXTEXT, *GEMMA, *PYTORCH, *LAYERS_FIRST, *OTHERS, *SIZES_THAT_COINCIDE, "", "conv3d.w"})
+    names += [name.replace("kernel", "bias").replace("weight", "bias") for name in names]
+
+    def check(view, leaf):
+        if view:
+            assert view.rows
+            assert view.columns
+            assert sorted(view.stack_axes + view.rows + view.columns) == list(range(leaf.ndim))
+
+    for _ in range(100):
+        shapes = {name: (rng.choice([1, 2, 3, 8, 64], rng.integers(7)).tolist(), None) for name in names}
+        map_matrices(check, "auto", shapes_of(shapes))

@@ -55,3 +55,24 @@ def test_bases_of_the_same_shape_for_other_axes_start_afresh_too(abstract, tmp_p
     after = jaxgrad.restore(tmp_path, jax.eval_shape(init, params) if abstract else init(params))
     jax.tree.map(np.testing.assert_array_equal, after.sides, init(params).sides)
     np.testing.assert_allclose(after.nu["out"], before.nu["out"].mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [jaxgrad.scale_by_soap, functools.partial(jaxgrad.muloco, 0.1, axis_name="workers")],
+    ids=["soap", "muloco"],
+)
+def test_the_state_of_an_nnx_optimizer_opens(make, tmp_path, monkeypatch):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def state(matrices):
+        model = nnx.Dict(lm_head=nnx.Linear(4, 6, use_bias=False, rngs=nnx.Rngs(0)))
+        return nnx.state(nnx.Optimizer(model, make(matrices=matrices), wrt=nnx.Param))
+
+    with monkeypatch.context() as release:
+        release.setattr(folder, "FORMAT_VERSION", 2)
+        jaxgrad.save(tmp_path, jax.tree.map(jnp.ones_like, state("rc")))
+    after = trajectory.by_path(jaxgrad.restore(tmp_path, state("auto")))
+    moments = [x for path, x in after.items() if re.search(r"\['[mn]u'\]", path)]
+    assert moments
+    assert all((x > 0).all() for x in moments)

@@ -3,19 +3,22 @@
 import re
 from typing import Any
 
+from jaxgrad._train.migrations.paths import dotted
 from jaxgrad._train.migrations.saved import Saved, fresh, leaves_by_path
 
-_FOR_ONE_LEAF = re.compile(r"\.exchange\[\d+\]\.common\.exchange\.(residual|codec)")
+
+def _is_for_one_leaf(path: str) -> bool:
+    return bool(re.search(r"\.exchange\.\d+\.common\.exchange\.(residual|codec)", dotted(path)))
 
 
 def relabel_fragments(saved: Saved, like: Any) -> Saved:
     """Format 2 labelled a fragment by its own shape. State that only its new compressor has starts afresh."""
     wanted = leaves_by_path(like)
-    if not any(map(_FOR_ONE_LEAF.search, wanted)):
+    if not any(map(_is_for_one_leaf, wanted)):
         return saved
-    leaves = {x.path: x for x in saved.leaves if x.path in wanted or not _FOR_ONE_LEAF.search(x.path)}
+    leaves = {x.path: x for x in saved.leaves if x.path in wanted or not _is_for_one_leaf(x.path)}
     for path, x in wanted.items():
-        if _FOR_ONE_LEAF.search(path):
+        if _is_for_one_leaf(path):
             new = fresh(path, x, saved.workers)
             if path not in leaves or leaves[path].shape != new.shape:
                 leaves[path] = new

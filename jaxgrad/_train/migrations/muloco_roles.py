@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad._train.migrations.paths import dotted
 from jaxgrad._train.migrations.saved import Saved, SavedLeaf, leaves_by_path
+
+_MOMENT = re.compile(r"(.*\.inner_states\.)(adam|muon)(\.inner_state\.0\.)(mu|nu)(.*)")
 
 
 def muloco_by_role(saved: Saved, like: Any) -> Saved:
     """Each format read some leaves otherwise than the next. One that changes optimizer keeps its momentum."""
     old = {leaf.path: leaf for leaf in saved.leaves}
+    by_name = {dotted(leaf.path): leaf for leaf in saved.leaves}
     wanted = list(leaves_by_path(like))
 
     def square(momentum: SavedLeaf, count: SavedLeaf) -> np.ndarray:
@@ -24,15 +28,15 @@ def muloco_by_role(saved: Saved, like: Any) -> Saved:
         return np.broadcast_to(19 * filled * np.mean(np.abs(mean) ** 2), mean.shape)
 
     for path in [path for path in wanted if path not in old]:
-        if found := re.fullmatch(r"(.*inner_states\[')(adam|muon)('\]\.inner_state\[0\]\.)(mu|nu)(.*)", path):
+        if found := _MOMENT.fullmatch(dotted(path)):
             start, optimizer, middle, moment, name = found.groups()
             other = f"{start}{'muon' if optimizer == 'adam' else 'adam'}{middle}"
-            if source := next((x for x in saved.leaves if x.path == f"{other}mu{name}"), None):
-                count = old[f"{other}count"]
+            if source := by_name.get(f"{other}mu{name}"):
+                count = by_name[f"{other}count"]
                 read = source.read if moment == "mu" else functools.partial(square, source, count)
                 old[path] = dataclasses.replace(source, path=path, read=read)
-                for each in ("mu", "nu"):
-                    old.pop(f"{other}{each}{name}", None)
+                for each in (source, by_name.get(f"{other}nu{name}", source)):
+                    old.pop(each.path, None)
     if old.keys() == {leaf.path for leaf in saved.leaves}:
         return saved
     return Saved(saved.workers, (*(old.pop(path) for path in wanted if path in old), *old.values()))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgrad._optimizers.layouts import guess_axes
 from jaxgrad._optimizers.matrices import Matrices
+from jaxgrad._train.migrations.paths import dotted
 from jaxgrad._train.migrations.saved import Saved, SavedLeaf, leaves_by_path
 
 _SIDE = re.compile(r"(.*)\.sides((?:\..*)?)\.[01]\.(gram|basis)")
@@ -16,13 +17,8 @@ _SIDE = re.compile(r"(.*)\.sides((?:\..*)?)\.[01]\.(gram|basis)")
 Owner = tuple[str, str]
 
 
-def _dotted(path: str) -> str:
-    """One form for the paths of attributes and of keys, without the `value` of NNX's variables."""
-    return "".join(f".{word}" for word in re.findall(r"\w+", re.sub(r"\.(raw_)?value\b", "", path)))
-
-
 def _owner(path: str) -> Owner | None:
-    found = _SIDE.fullmatch(_dotted(path))
+    found = _SIDE.fullmatch(dotted(path))
     return (found[1], found[2]) if found else None
 
 
@@ -43,8 +39,8 @@ def _transposed(state: str, shapes: dict[str, tuple[int, ...]]) -> dict[Owner, t
 
 def _changed(saved: Saved, wanted: dict[str, Any]) -> set[Owner]:
     """The parameters whose sides have other shapes, or happen to have the same ones for other axes."""
-    old = {_dotted(leaf.path): leaf.shape for leaf in saved.leaves}
-    new = {_dotted(path): np.shape(x) for path, x in wanted.items()}
+    old = {dotted(leaf.path): leaf.shape for leaf in saved.leaves}
+    new = {dotted(path): np.shape(x) for path, x in wanted.items()}
     owners = {
         path: (state, name)
         for path in old | new
@@ -72,7 +68,7 @@ def restart_soap_bases(saved: Saved, like: Any) -> Saved:
     wanted = leaves_by_path(like)
     if not (changed := _changed(saved, wanted)):
         return saved
-    by_name = {_dotted(leaf.path): leaf for leaf in saved.leaves}
+    by_name = {dotted(leaf.path): leaf for leaf in saved.leaves}
     leaves = {leaf.path: leaf for leaf in saved.leaves if _owner(leaf.path) not in changed}
     for state, name in changed:
         nu = by_name[f"{state}.nu{name}"]
@@ -93,7 +89,7 @@ def _averaged(nu: SavedLeaf, leading: int) -> SavedLeaf:
 
 
 def _first_side(path: str, shape: tuple[int, ...], dtype: str) -> SavedLeaf:
-    is_basis = _dotted(path).endswith("basis")
+    is_basis = dotted(path).endswith("basis")
     return SavedLeaf(
         path, shape, dtype, lambda: np.broadcast_to(np.eye(shape[-1], dtype=dtype) * is_basis, shape)
     )
