@@ -16,6 +16,8 @@ from jaxgrad._compress.schemes.quantize import quantize as quantize
 from jaxgrad._compress.schemes.random_k import random_k as random_k
 from jaxgrad._compress.schemes.threshold import threshold as threshold
 from jaxgrad._compress.schemes.top_k import top_k as top_k
+from jaxgrad._islands.island import Island as Island
+from jaxgrad._islands.outbox import outbox as outbox
 from jaxgrad._measure.health import health as health
 from jaxgrad._measure.payloads import payloads as payloads
 from jaxgrad._measure.plan import plan as plan
@@ -27,6 +29,7 @@ from jaxgrad._optimizers.rmsprop import rmsprop as rmsprop
 from jaxgrad._optimizers.rmsprop import scale_by_rmsprop as scale_by_rmsprop
 from jaxgrad._optimizers.soap import scale_by_soap as scale_by_soap
 from jaxgrad._recipes.diloco import diloco as diloco
+from jaxgrad._recipes.island_soap import island_soap as island_soap
 from jaxgrad._recipes.muloco import muloco as muloco
 from jaxgrad._recipes.shared_rmsprop import shared_rmsprop as shared_rmsprop
 from jaxgrad._recipes.shared_soap import shared_soap as shared_soap

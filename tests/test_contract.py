@@ -52,6 +52,7 @@ ALONE = {
     "rmsprop": lambda: jg.rmsprop(0.1, centered=True, momentum=0.9, weight_decay=0.01),
     "scale_by_soap": lambda: jg.scale_by_soap(momentum=0.9),
     "accumulate": lambda: jg.accumulate(jg.rmsprop(0.1), 2),
+    "island_soap": lambda: jg.island_soap(0.1),
     "top_k_without_feedback": COMPRESSORS["top_k"],
     **{name: lambda make=make: feedback(make()) for name, make in COMPRESSORS.items()},
 }
@@ -356,7 +357,7 @@ import os, sys, chex, jax, optax
 before = dict(jax.config.values), dict(os.environ)
 import jaxgrad
 assert (dict(jax.config.values), dict(os.environ)) == before
-assert not {"matplotlib", "orbax", "rich", "torch", "yaml"} & set(sys.modules)
+assert not {"matplotlib", "obstore", "orbax", "rich", "torch", "yaml"} & set(sys.modules)
 jaxgrad.shared_rmsprop(0.1, axis_name="workers")
 jax.config.update("jax_num_cpu_devices", 5)  # Raises once a backend has started.
 print(len(jax.devices("cpu")))

@@ -18,6 +18,7 @@ LAYERS = [
     "_measure",
     "_mesh",
     "_recipes",
+    "_islands",
     "_timing",
     "_share",
     "_compress",

@@ -59,8 +59,8 @@ def receive(
         entries += sent
         rows = batches.rows((out, rest, new_states), len(group.units))
         for unit, (out, rest, states[unit.positions[0]]) in zip(group.units, rows, strict=True):
-            _split(unit, out, outputs)
-            _split(unit, rest, residuals)
+            put_unit(unit, out, outputs)
+            put_unit(unit, rest, residuals)
 
     def measured(new: Any, old: Array | None) -> Array | None:
         return None if old is None else jnp.where(turn.active & jnp.isfinite(new), new, old)
@@ -181,7 +181,7 @@ def _settle(held: Held, exact: Any, commit: Array, mix: intake.Mix, part: float)
     return held.each(one, exact, commit, held.own, errors, held.states, held.taken.total, late)
 
 
-def _split(unit: Unit, x: Array | None, leaves: list[Any]) -> None:
+def put_unit(unit: Unit, x: Array | None, leaves: list[Any]) -> None:
     """Puts a unit's leaves in their places."""
     if x is None:
         return

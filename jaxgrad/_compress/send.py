@@ -95,9 +95,9 @@ def send(
         _check(array, residual)
     message, kept = {}, []
     for index, group in enumerate(plan.groups):
-        new, old = _batch(group, arrays), _batch(group, residuals)
+        new, old = batch_of(group, arrays), batch_of(group, residuals)
         take_in = functools.partial(intake.take_in, mix=turn.mix(group), dtype=group.leaf.dtype)
-        total, *facts = batches.each(take_in, new, _batch(group, drafts) if group.unchecked else None, old)
+        total, *facts = batches.each(take_in, new, batch_of(group, drafts) if group.unchecked else None, old)
         held = Held(
             group,
             dataclasses.replace(group.leaf, _step=state.count, _worker=turn.worker),
@@ -141,7 +141,7 @@ def _check(array: Any, residual: Array | None) -> None:
         )
 
 
-def _batch(group: Group, arrays: list[Any]) -> Any:
+def batch_of(group: Group, arrays: list[Any]) -> Any:
     """Each unit as one real array."""
 
     def joined(parts: list[Any]) -> Array:

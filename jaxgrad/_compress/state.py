@@ -40,6 +40,17 @@ class CompressorState(_Fields):
         return None
 
 
+def init_codec_states(plan: Plan, leaves: int) -> list[Any]:
+    """The codecs' first states, each at the place of its unit's first leaf."""
+    states = [None] * leaves
+    for group in plan.groups:
+        for first, *_ in (unit.positions for unit in group.units):
+            states[first] = jax.tree.map(
+                jnp.array, group.codec.init(dataclasses.replace(group.leaf, _position=first))
+            )
+    return states
+
+
 def init_state(rules: Rules, params: Any, planner: Callable[[Any, int | None], Plan]) -> CompressorState:
     """The state before the first update. `planner` gives the plan of a tree on a number of workers."""
     arrays, structure = jax.tree.flatten(params)
@@ -47,12 +58,7 @@ def init_state(rules: Rules, params: Any, planner: Callable[[Any, int | None], P
     residuals = [
         wide_zeros(x) if has and is_numeric(x) else None for x, has in zip(arrays, with_feedback, strict=True)
     ]
-    states = [None] * len(arrays)
-    for group in make_plan(rules, params).groups:
-        for first, *_ in (unit.positions for unit in group.units):
-            states[first] = jax.tree.map(
-                jnp.array, group.codec.init(dataclasses.replace(group.leaf, _position=first))
-            )
+    states = init_codec_states(make_plan(rules, params), len(arrays))
     every = rules.by_label.values()
     feedback = any(rule.feedback for rule in every)
     state = CompressorState(

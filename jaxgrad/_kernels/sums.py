@@ -36,6 +36,13 @@ def only_if(condition: Any, decoded: Decoded) -> Decoded:
     return jnp.where(condition, decoded, 0)
 
 
+def scaled(decoded: Decoded, factor: Any) -> Decoded:
+    """`factor · decoded`."""
+    if isinstance(decoded, Sparse):
+        return Sparse(decoded.indices, *jax.tree.map(lambda x: factor * x, decoded[1:]))
+    return factor * decoded
+
+
 def add(base: Array, decoded: Decoded, factor: Any = 1) -> Array:
     """`base + factor · decoded`. A sparse one touches only its own entries."""
     if not isinstance(decoded, Sparse):

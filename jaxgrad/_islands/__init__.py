@@ -1,0 +1,1 @@
+"""Jobs of their own that train one model through a bucket."""

@@ -1,0 +1,278 @@
+"""A JAX job as a member of a run."""
+
+import collections
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxgrad import _checks
+from jaxgrad._compress.compressor import Compressor
+from jaxgrad._islands import codecs, devices, messages, sigterm
+from jaxgrad._islands.coder import Encoded
+from jaxgrad._islands.counter import StepCounter
+from jaxgrad._islands.gain import Weights
+from jaxgrad._islands.model import describe_model
+from jaxgrad._islands.names import Places, Replica, rules_by_name
+from jaxgrad._islands.processes import Processes
+from jaxgrad._islands.run import open_or_create_run
+from jaxgrad._islands.session import Orders, Session
+from jaxgrad._islands.store import Store
+
+_SECONDS_TO_LEAVE = (
+    10.0  # For flushing, and again for the farewell. Clouds give 30 between SIGTERM and the end.
+)
+_NAME_LENGTH = 64
+
+
+class Island:
+    """Makes this job a member of the run in a bucket or a folder.
+
+    The common model is the first member's start plus every message in the bucket. Members come and go at any time, and
+    none waits for another. All processes of a job whose parameters span them make the same calls, and are one member.
+
+    On SIGTERM, unless the program handles it, the next `exchange` sends what is unsent and raises `SystemExit`.
+
+    Args:
+        run: An `s3://`, `gs://` or `az://` URL, whose keys and endpoint come from the environment; a folder; or an
+            obstore store.
+        compressor: Encodes the messages, and must be the same for all members. The outbox is its error feedback.
+            `"auto"` is `best_of(64, pool=65536)`, and None sends dense messages.
+        fewer_bytes: A member sends so rarely that neither its uploads nor its downloads exceed those of a dense float32
+            all-reduce, divided by this. 0 sends as often as the steps and the link allow.
+        name: For `jaxgrad status`. By default the machine's.
+
+    Example:
+        >>> import tempfile
+        >>> tx, params = jaxgrad.island_soap(0.1), jnp.ones(4)
+        >>> with tempfile.TemporaryDirectory() as folder, jaxgrad.Island(folder) as island:
+        ...     params, state = island.join(params, tx.init(params))
+        ...     while island.step < 3:
+        ...         updates, state = tx.update(params, state, params)
+        ...         params, state = island.exchange(optax.apply_updates(params, updates), state)
+        ...     params = island.finish(params, state)
+    """
+
+    def __init__(
+        self,
+        run: Any,
+        *,
+        compressor: Compressor | Literal["auto"] | None = "auto",
+        fewer_bytes: float = 100,
+        name: str | None = None,
+    ) -> None:
+        self._store, self._rules = Store(run), codecs.rules_for_islands(compressor)
+        self._fewer_bytes = _checks.static_number("fewer_bytes", fewer_bytes, 0)
+        self._name = (socket.gethostname() if name is None else str(name))[:_NAME_LENGTH]
+        self._session: Any = None  # On the first process.
+        self._seed: int | None = None
+        self._step, self._other_steps, self._is_member = 0, None, False
+
+    def __enter__(self) -> "Island":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        was_terminated = self._is_member and sigterm.was_received()
+        self.close()
+        if was_terminated and kind is None:
+            raise sigterm.exit_status()
+
+    @property
+    def step(self) -> int:
+        """The steps of all members together, as far as this one knows."""
+        self._require_joined("step")
+        return self._step
+
+    @property
+    def seed(self) -> int:
+        """A number below 2³¹ that is new for every member and every return, to seed its data."""
+        self._require_joined("seed")
+        return self._seed or 0
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """This process's `requests`, and the bytes of the objects that it has `uploaded` and `downloaded`."""
+        return dict(self._store.traffic)
+
+    def join(self, params: Any, state: Any) -> tuple[Any, Any]:
+        """Enters the run, or starts it from `params` if there is none. It compiles all that `exchange` will run.
+
+        Args:
+            params: Any pytree, such as an NNX model. Leaves that the outbox does not train stay this member's own.
+            state: Any pytree with the state of one `outbox` in it, such as a chain's or an `nnx.Optimizer`.
+
+        Returns:
+            The run's model as it stands, and the state to go on with.
+
+        Raises:
+            ValueError: If the run has another model or compressor, or a later format.
+            OSError: If the store cannot be used. It names the cause.
+        """
+        if self._seed is not None:
+            raise RuntimeError("An Island joins once. Make a new one to join again.")
+        self._places = Places(params, state)
+        replica = devices.placed(devices.emptied(self._places.take(params, state)))
+        self._model, self._coder = describe_model(
+            devices.one_worker(replica), rules_by_name(self._rules, params)
+        )
+        self._processes = processes = Processes(replica.state.count)
+        run: list[Any] = []
+        processes.decide(lambda: run.append(open_or_create_run(self._store, self._model)))
+        self._programs, self._counter = (
+            devices.Programs(self._coder, replica),
+            StepCounter(replica.state.count),
+        )
+        self._codec_state = jax.device_get(self._coder.init())
+        processes.share(messages.stack(self._model.payload, [], devices.ROWS))  # That compiles too.
+        start = processes.gather(self._programs.common_model(replica))
+
+        def enter() -> int:
+            about = {"name": self._name, "devices": _devices_of(replica)}
+            self._session = Session(run[0], start, self._fewer_bytes, about)
+            return self._session.seed
+
+        try:
+            self._seed, _ = processes.decide(enter)
+            start = {}
+            replica = self._until_done(replica, lambda: self._session.catch_up())
+        except BaseException:
+            self.close()
+            raise
+        self._is_member = True
+        sigterm.hold(self)
+        return self._places.put(params, state, replica)
+
+    def exchange(self, params: Any, state: Any) -> tuple[Any, Any]:
+        """Hands over a message if the link is free, and adds those that have come. Call it after every step.
+
+        It never waits for the store or for another member. It donates its arguments, so use those that it returns.
+
+        Raises:
+            FloatingPointError: If this member's update was not finite. None of it was sent.
+        """
+        replica = self._replica("exchange", params, state)
+        steps = self._counter.estimate(replica.state.count)
+        orders, is_terminated = self._ask(lambda: self._session.exchange(steps))
+        replica = self._carry_out(orders, replica)
+        if is_terminated:
+            self._flush(replica, _SECONDS_TO_LEAVE)
+            self.close()
+            raise sigterm.exit_status()
+        return self._places.put(params, state, replica)
+
+    def finish(self, params: Any, state: Any, *, timeout: float = 60) -> Any:
+        """Sends what is unsent, leaves, and waits for the others to do so. It donates its arguments.
+
+        Args:
+            params: As for `exchange`.
+            state: As for `exchange`.
+            timeout: The seconds that sending may take, and again waiting. If others train on for longer, the result
+                is the model as it then stands.
+
+        Returns:
+            The common model. All who finish together get the same bits, which are also the run's last snapshot.
+        """
+        timeout = _checks.static_number("timeout", timeout, 0, ends="[]")
+        replica = self._replica("finish", params, state)
+        try:
+            replica = self._flush(replica, timeout)
+            deadline = time.monotonic() + timeout
+            replica = self._until_done(replica, lambda: self._session.await_others(deadline))
+            model = self._programs.common_model(replica)
+            whole = self._processes.gather(model)
+            is_anothers, is_terminated = self._processes.decide(
+                lambda: self._session.conclude(whole), sigterm.was_received()
+            )
+            replica = self._programs.restart(replica, self._snapshot() if is_anothers else model)
+        finally:
+            self.close()
+        if is_terminated:
+            raise sigterm.exit_status()
+        return self._places.put(params, state, replica)[0]
+
+    def close(self) -> None:
+        """Leaves the run without sending what is still in the outbox. The end of a `with` block does this."""
+        session, self._session, self._is_member = self._session, None, False
+        try:
+            if session:
+                session.close(_SECONDS_TO_LEAVE)
+        finally:
+            sigterm.release(self)
+
+    def _require_joined(self, what: str) -> None:
+        if self._seed is None:
+            raise RuntimeError(f"Call join before {what}.")
+
+    def _replica(self, what: str, params: Any, state: Any) -> Replica:
+        self._require_joined(what)
+        if not self._is_member:
+            raise RuntimeError("This Island has left its run. Make a new one to join again.")
+        replica = self._places.take(params, state)
+        if not self._programs.suits(replica):
+            self._programs = devices.Programs(self._coder, replica)
+            self._codec_state = jax.device_get(self._codec_state)
+        return replica
+
+    def _ask(self, choose: Callable[[], Orders]) -> tuple[Orders, bool]:
+        orders, is_terminated = self._processes.decide(choose, sigterm.was_received())
+        return Orders(*orders), is_terminated
+
+    def _until_done(self, replica: Replica, choose: Callable[[], Orders]) -> Replica:
+        while True:
+            orders, _ = self._ask(choose)
+            replica = self._carry_out(orders, replica)
+            if orders.is_done:
+                return replica
+
+    def _flush(self, replica: Replica, seconds: float) -> Replica:
+        steps, deadline = self._counter.exact(replica.state.count), time.monotonic() + seconds
+        return self._until_done(replica, lambda: self._session.flush(steps, deadline))
+
+    def _snapshot(self) -> dict[str, Any]:
+        if self._session:
+            return self._processes.share(self._session.delivery.snapshot.model)
+        return self._processes.share(
+            {name: np.zeros(x.shape, x.dtype) for name, x in self._model.leaves.items()}
+        )
+
+    def _carry_out(self, orders: Orders, replica: Replica) -> Replica:
+        programs, session, rows = self._programs, self._session, devices.ROWS
+        if orders.loads_snapshot:
+            replica = programs.restart(replica, self._snapshot())
+        if orders.drops_unsent:
+            replica = programs.restart(replica, programs.common_model(replica))
+
+        def batch(first: int) -> Encoded:
+            own = session.delivery.messages[first : first + rows] if session else []
+            arrays = messages.stack(self._model.payload, own, rows)
+            return Encoded(*(self._processes.share(arrays) if orders.arrived else arrays))
+
+        other_steps = orders.other_steps - self._counter.start
+        *firsts, last = range(0, max(orders.arrived, 1), rows)
+        for first in firsts:
+            replica = programs.receive(replica, batch(first), other_steps)
+        if orders.sends:
+            *weights, number = orders.sends
+            replica, (self._codec_state, payload, finite) = programs.send(
+                replica, batch(last), other_steps, self._codec_state, Weights(*weights), self.seed, number
+            )
+            if session:
+                session.post(payload, finite)
+        elif orders.arrived or other_steps != self._other_steps:
+            replica = programs.receive(replica, batch(last), other_steps)
+        if orders.saves_snapshot:
+            model = self._processes.gather(programs.common_model(replica))
+            if session:
+                session.save(model)
+        if session:
+            session.forget_delivery()
+        self._other_steps, self._step = other_steps, max(self._step, orders.other_steps + self._counter.steps)
+        return replica
+
+
+def _devices_of(replica: Replica) -> str:
+    kinds = collections.Counter(device.device_kind for device in replica.state.count.sharding.device_set)
+    return ", ".join(f"{count} x {kind}" for kind, count in sorted(kinds.items()))[:_NAME_LENGTH]

@@ -1,0 +1,116 @@
+"""The transformation of an island: it applies a member's own update, and keeps it for the others."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxgrad import _checks
+from jaxgrad._dtypes import is_numeric, narrow, wide_dtype, wide_zeros, widen
+from jaxgrad._optimizers.inputs import on_any_tree
+from jaxgrad._optimizers.matrices import decay_mask
+from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype
+
+
+class OutboxState(NamedTuple):
+    """State of `outbox`. A member's parameters are the common model plus `own_weight · unsent`."""
+
+    count: Array  # This member's steps.
+    other_steps: Array  # All other steps of the run, as far as it has read.
+    own_weight: Array
+    unsent: Any  # Its updates that are in no message yet.
+    master: Any  # The parameters in float32, for the leaves that are narrower.
+    inner: Any
+
+
+# The fields that have the parameters' structure. `Island` hands these and the scalars to `updates.py`.
+PER_LEAF = ("unsent", "master")
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def _is_narrow(x: Any) -> bool:
+    return _is_float(x) and jax.typeof(x).dtype != wide_dtype(x)
+
+
+def outbox(
+    inner: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    weight_decay: ArrayLike = 0.0,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Makes a member's own update from a direction, and adds it to the buffer that an `Island` sends from.
+
+    Weight decay is part of the update, so it travels in the same messages and adds no bytes. Parameters narrower than
+    float32 get a float32 copy in the state, so that no update rounds away.
+
+    It must come last in a chain: the others see only what passes through it.
+
+    Args:
+        inner: Gives a direction, as `optax.scale_by_rms()` and `scale_by_soap()` do. It runs in at least float32.
+        learning_rate: A number, or a schedule, which is read at `Island.step`.
+        weight_decay: Decoupled, as in AdamW.
+        mask: Which leaves decay, as in `optax.adamw`. By default all but vectors, such as biases and a norm's scales.
+
+    Returns:
+        A transformation whose output, on a member that is alone, is
+        `−learning_rate · (inner(g) + weight_decay · params)`.
+
+    Example:
+        >>> tx = optax.chain(optax.clip_by_global_norm(1.0), jaxgrad.outbox(optax.scale_by_rms(), 1e-3))
+        >>> params = {"w": jnp.ones((4, 3))}
+        >>> updates, state = tx.update(params, tx.init(params), params)
+    """
+    _checks.transformation("inner", inner)
+    rate = learning_rate if callable(learning_rate) else _checks.number("learning_rate", learning_rate, 0)
+    direction = in_wide_dtype(
+        optax.chain(inner, decay_weights(weight_decay, decay_mask if mask is None else mask))
+    )
+
+    def init(params: Any) -> OutboxState:
+        has_narrow = any(map(_is_narrow, jax.tree.leaves(params)))
+        return OutboxState(
+            count=jnp.zeros((), jnp.int32),
+            other_steps=jnp.zeros((), jnp.int32),
+            own_weight=jnp.ones((), jnp.float32),
+            unsent=jax.tree.map(lambda p: wide_zeros(p) if _is_float(p) else None, params),
+            master=jax.tree.map(lambda p: widen(p) if _is_narrow(p) else None, params)
+            if has_narrow
+            else None,
+            inner=direction.init(params),
+        )
+
+    def update(updates: Any, state: OutboxState, params: Any = None, **extra: Any) -> tuple[Any, OutboxState]:
+        if params is None and jax.tree.leaves(state.master):
+            raise ValueError("Below float32, outbox needs the parameters: call update(grads, state, params).")
+        directions, inner_state = direction.update(widen(updates), state.inner, params, **extra)
+        step_size: Any = rate(state.count + state.other_steps) if callable(rate) else rate
+
+        def one(grad: Any, direction: Any, unsent: Any, master: Any, param: Any) -> tuple[Any, Any, Any]:
+            if unsent is None:
+                return (jnp.zeros_like(grad) if is_numeric(grad) else grad), None, None
+            own = (-step_size * direction).astype(unsent.dtype)
+            applied = state.own_weight * own
+            if master is None:
+                return applied, unsent + own, None
+            master += applied
+            return narrow(master - param, grad.dtype, saturate=True), unsent + own, master
+
+        absent = jax.tree.map(lambda _: None, updates)
+        given = [absent if tree is None else tree for tree in (state.master, params)]
+        results = jax.tree.map(one, updates, directions, state.unsent, *given)
+        out, unsent, master = (jax.tree.map(lambda _, r, i=i: r[i], updates, results) for i in range(3))
+        return out, state._replace(
+            count=optax.safe_increment(state.count),
+            unsent=unsent,
+            master=None if state.master is None else master,
+            inner=inner_state,
+        )
+
+    return on_any_tree(init, update)

@@ -1,0 +1,58 @@
+"""The object `run`, which says what a run's model is."""
+
+import dataclasses
+import secrets
+
+from jaxgrad._islands import files
+from jaxgrad._islands.model import ModelSpec
+from jaxgrad._islands.store import Oversized, Store
+
+KEY = "run"
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run in its store. Every object repeats the `id`, so that none from another run can count in this one."""
+
+    store: Store
+    id: str
+    model: ModelSpec
+
+
+def new_id() -> str:
+    """For a run, a member or a snapshot."""
+    return secrets.token_hex(8)
+
+
+def open_run(store: Store) -> Run:
+    """The run that is there."""
+    if (found := _read(store)) is None:
+        raise FileNotFoundError(f"There is no run in {store.name}.")
+    return found[0]
+
+
+def open_or_create_run(store: Store, model: ModelSpec) -> Run:
+    """The run that is there, or a new one. It checks that the store and the model suit it."""
+    while (found := _read(store)) is None:
+        store.create(KEY, files.dump_document({"run": new_id(), **model.as_fields()}))
+    run, data = found
+    if differences := run.model.differences(model):
+        raise ValueError(
+            f"The run in {store.name} has another model or compressor: {differences}. "
+            "Use the same as its members do, or another prefix for a new run."
+        )
+    store.check_create(KEY, data)
+    return run
+
+
+def _read(store: Store) -> tuple[Run, bytes] | None:
+    try:
+        if (data := store.get(KEY, files.DOCUMENT_LIMIT)) is None:
+            return None
+        fields = files.load_document(data)
+        return Run(store, fields["run"], ModelSpec.from_fields(fields)), data
+    except (files.Damaged, Oversized, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{store.name} holds an object {KEY!r} that is damaged or not jaxgrad's ({error}). "
+            "Restore it, or use another prefix."
+        ) from None

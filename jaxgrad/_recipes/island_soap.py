@@ -1,0 +1,42 @@
+"""The recipe for islands."""
+
+import functools
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike
+
+from jaxgrad._islands.outbox import outbox
+from jaxgrad._optimizers.matrices import decay_mask
+from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
+
+
+def island_soap(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    weight_decay: ArrayLike = 0.1,
+    mask: Any = None,
+    matrices: Any = "auto",
+    block_size: int = BLOCK_SIZE,
+) -> optax.GradientTransformationExtraArgs:
+    """The recommended recipe for an `Island`: SOAP on each member's own gradient, into an `outbox`.
+
+    It takes the place of `optax.adamw`, and has no axis name and no collective. There is no momentum, because the
+    unsent buffer already acts as one, and more makes late updates diverge. Start from twice the rate that suits AdamW.
+
+    Args:
+        learning_rate: A number, or a schedule, which is read at `Island.step`.
+        weight_decay: Decoupled, as in AdamW.
+        mask: Which leaves decay, as in `optax.adamw`. By default all but the vectors.
+        matrices: How to read each leaf, as for `scale_by_soap`.
+        block_size: As for `scale_by_soap`.
+
+    Returns:
+        `outbox(scale_by_soap(), learning_rate)`.
+    """
+    return outbox(
+        scale_by_soap(block_size=block_size, matrices=matrices),
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=functools.partial(decay_mask, matrices=matrices) if mask is None else mask,
+    )
