@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxgrad import _checks
 from jaxgrad._kernels import sharded
-from jaxgrad._mesh.gradient import value_and_grad
+from jaxgrad._mesh.gradient import Gradient
+from jaxgrad._mesh.modules import require_parameters
 from jaxgrad._mesh.transformation import OnMeshState, mapped
 from jaxgrad._mesh.workers import Workers, is_key
 from jaxgrad._timing.window import has_window
@@ -61,9 +62,9 @@ def data_parallel(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss over `batch`. It also gets the keywords
-            `model_state` and `key` if `init` did; the key is new for every device and step, and typed keys in
-            `model_state` have the device's index folded in. It returns `loss`, `(loss, aux)`, `(loss, model_state)`
-            or `(loss, model_state, aux)`.
+            `model_state` and `key` if `init` did; the key is new for every device and step, and other keys, in
+            `model_state` or as scalars of the batch, have the device's index folded in. It returns `loss`,
+            `(loss, aux)`, `(loss, model_state)` or `(loss, model_state, aux)`.
         tx: A transformation that exchanges over `axis_name`, such as `shared_rmsprop`.
         mesh: A mesh, or a number of workers. By default every device of every process is a worker. If the
             mesh has further axes, the devices along them form one worker and average their gradients densely.
@@ -115,6 +116,7 @@ class _Program:
 
     def init(self, params: Any, *, model_state: Any = None, key: Any = None) -> TrainState:
         """Gives every worker a copy of `params`, `model_state` and `key`, and a fresh optimizer state."""
+        require_parameters(params)
         workers, rest = self.workers, (model_state, _key_data(key))
 
         def spec(x: Any) -> P:
@@ -156,10 +158,14 @@ class _Program:
     def _train(self, average: bool, state: TrainState, batch: Any, extra: dict[str, Any]) -> Any:
         objective, workers = self.objective, self.workers.auto
         share, sizes = objective.shares(batch, state.key, state.step)
-        options = {"has_aux": True, "per_worker_params": True, "average": average}
-        grad_fn = value_and_grad(
-            functools.partial(objective, sizes), workers.mesh, axis_name=workers.names, **options
-        )
+        grad_fn = Gradient(
+            functools.partial(objective, sizes),
+            workers,
+            has_aux=True,
+            batch_argnums=(1,),
+            per_worker_params=True,
+            average=average,
+        ).function()
         (loss, *model_state, aux), grads = grad_fn(
             state.params, share, weight=share.weight, model_state=state.model_state
         )

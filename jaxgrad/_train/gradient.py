@@ -120,18 +120,38 @@ class Objective:
     def _on_device(
         self, sizes: tuple[int, ...], is_whole: bool, params: Any, share: Share, old: Any
     ) -> _Result:
+        which = self._keys_to_fold(params, _first(share.batch, sizes[0]), share.key, old)
+        batch, model_state = keys.folded((share.batch, old), share.device, which)
+
         def first(size: int, params: Any) -> _Result:
-            return self._call(params, _first(share.batch, size), share.key, keys.folded(old, share.device))
+            return self._call(params, _first(batch, size), share.key, model_state)
 
         counts = True if share.weight is None else share.weight != 0
         params = _only_if(counts, params) if is_whole and self.workers.within else params
         is_even = share.count is None
         result = first(sizes[0], params) if is_even else _of_own_size(first, sizes, share.count, params)
-        result = result._replace(model_state=keys.unfolded(result.model_state, old, share.device))
+        result = result._replace(model_state=keys.unfolded(result.model_state, old, share.device, which[1]))
         if share.weight is None:
             return result
         loss, aux = or_zeros(counts, (result.loss, result.aux))
         return _Result(loss, select(counts, result.model_state, old), aux)
+
+    def _keys_to_fold(self, params: Any, batch: Any, key: Array | None, model_state: Any) -> Any:
+        """Which arrays of the batch and of the model state are keys that every device has."""
+        is_split = jax.tree.map(lambda x: x.ndim > 0, batch)
+        scalars = [x for x in jax.tree.leaves(batch) if not x.ndim and not is_key(x)]
+        # Only these need the loss to be traced once more. What it closes over is checked for the whole worker.
+        if self.workers.mesh.size > 1 and (
+            scalars or any(map(keys.may_be_raw, jax.tree.leaves(model_state)))
+        ):
+            jaxpr, axes = (
+                jax.make_jaxpr(self._call)(params, batch, key, model_state).jaxpr,
+                self.workers.mesh.axis_names,
+            )
+        else:
+            jaxpr, axes = None, ()
+        which = keys.to_fold(jaxpr, (batch, key, model_state), (is_split, True, False), axes)
+        return which[0], which[2]
 
     def _call(self, params: Any, batch: Any, key: Array | None, model_state: Any) -> _Result:
         given = {"model_state": model_state, "key": None if key is None else jax.random.wrap_key_data(key)}
