@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         default="jaxgrad-compare",
         metavar="DIR",
-        help="where compare.png and compare.json go (default: %(default)s)",
+        help="where compare.png and compare.json go; earlier ones get a number (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
 
@@ -92,6 +92,7 @@ def run(args: argparse.Namespace) -> int:
     results = compare_report.summarize(name, task, mesh, args.steps, args.seed, trials)
     as_json = json.dumps(results, indent=2, allow_nan=False)
     print(as_json if args.json else compare_report.as_text(results), flush=True)
+    flags.set_aside([json_file, plot_file])
     json_file.write_text(as_json + "\n")
     compare_report.plot(results, plot_file)
     if not args.json:

@@ -1,7 +1,9 @@
 """Checks of the flags that `compare` and `plan` share."""
 
 import argparse
+import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +36,8 @@ def recipe_list(text: str) -> list[Recipe]:
 
 def writable(flag: str, file: Path) -> Path:
     """Makes the file's folder, and proves before the slow work starts that the file can be written."""
+    if re.match(r"\w\w+:/", os.fspath(file)):
+        raise UsageError(f"{flag} must be a local or mounted path, and not a URL")
     file = Path(os.path.expanduser(file))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -43,3 +47,12 @@ def writable(flag: str, file: Path) -> Path:
         raise UsageError(f"{flag}: {error.filename!r} is a file, not a folder") from error
     except OSError as error:
         raise UsageError(f"{flag}: cannot write {str(file)!r}: {error.strerror}") from error
+
+
+def set_aside(files: list[Path]) -> None:
+    """Renames an earlier run's results, such as `compare.json` to `compare-1.json`, by the first free number."""
+    choices = ([file.with_stem(f"{file.stem}-{number}") for file in files] for number in itertools.count(1))
+    backups = next(paths for paths in choices if not any(map(os.path.lexists, paths)))
+    for file, backup in zip(files, backups, strict=True):
+        if file.exists():
+            file.rename(backup)

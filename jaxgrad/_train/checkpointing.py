@@ -4,15 +4,19 @@ import concurrent.futures
 import contextlib
 import math
 import os
-import warnings
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 
 from jaxgrad._checks import static_integer, static_number
 from jaxgrad._cluster.service import say
-from jaxgrad._train import position, snapshot
-from jaxgrad._train.folder import as_path, step_of
+from jaxgrad._train import catalog, identity, position, recipe_note, snapshot
+from jaxgrad._train.best import BestSteps
+from jaxgrad._train.folder import as_path
+from jaxgrad._train.identity import Run
 from jaxgrad._train.layout import TrainState
 from jaxgrad._train.loading import load
 from jaxgrad._train.meetings import Meetings
@@ -20,9 +24,10 @@ from jaxgrad._train.pace import Pace
 from jaxgrad._train.processes import gather, together
 from jaxgrad._train.programs import check_equal
 from jaxgrad._train.report import Listener, Report
+from jaxgrad._train.retention import Retention
 from jaxgrad._train.signals import HeldSignals, deliver
 from jaxgrad._train.source import Source, find
-from jaxgrad._train.writer import OWN_NOTES, Writer, Written
+from jaxgrad._train.writer import OWN_NOTES, Writer
 
 T = TypeVar("T")
 
@@ -33,14 +38,17 @@ class Checkpoint(Listener):
     """Saves a run as it goes, at its end and when it is interrupted, and resumes it from the newest save.
 
     It resumes if that save is ahead of the given state, and says so on stderr. One made on a signal or an exception in
-    the data leaves the window open. If the run diverges, it warns, and keeps and resumes the last finite save.
+    the data leaves the window open. A state that holds NaN is never saved: that raises `FloatingPointError`.
+
+    It deletes only what this same run saved through a `Checkpoint`. The step of an `EarlyStopping`'s best reading is
+    saved and kept too, and `restore(folder, like, best=True)` loads it.
 
     Pass it to `fit`, or in a loop of your own use `resume`, `after_step` and `save` within a `with` block.
 
     Args:
         folder: Where this run's checkpoints go: a path or a `gs://` URL. A second job on it is refused.
         every: The steps between two saves, or None to go by `minutes` alone.
-        keep: How many checkpoints to keep, or None for all.
+        keep: How many of this run's newest checkpoints to keep, or None for all.
         minutes: Also save when this long has passed since the last save.
         shared: Whether all processes see the same folder. If not, each machine keeps its own workers' state, and one
             with an empty folder starts from its peers.
@@ -68,18 +76,24 @@ class Checkpoint(Listener):
         self._reset()
 
     def on_start(self, state: TrainState) -> TrainState | None:
-        if not (source := self._open()):
+        source, self._began = self._open(state), int(state.step)
+        if not source:
             return None
         saved = load(source, state)
-        self._saved_step = int(saved.step)
-        if self._saved_step <= int(state.step):
+        if int(saved.step) <= self._began:
+            is_alike = int(saved.step) == self._began and recipe_note.hyperparams(saved) == self._hyperparams
+            if is_alike and _is_equal(saved.params, state.params):
+                self._go_on_from(source)
             return None
-        self._adopt(source)
+        self._resume_from(source)
+        if self._resumed.get("began", self._began) != self._began:
+            self._resumed["position"] = None  # It lies in the batches of another call of `fit`.
         return saved
 
     def on_step(self, report: Report) -> None:
         self._collect(wait=False)
-        if self._is_due(report.step, report._clock) and not report._is_last:
+        is_best = self._best.is_at(report.step)
+        if (self._is_due(report.step, report._clock) or is_best) and not report._is_last:
             self._start(report.step, report.state, report._notes())
 
     def on_end(self, report: Report) -> None:
@@ -95,7 +109,10 @@ class Checkpoint(Listener):
     def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
         loop, self._loop = self._own_loop(), None
         try:
-            self._close(wait=error is None or isinstance(error, Exception), failing=error is not None)
+            wait = error is None or isinstance(error, Exception)
+            self._close(
+                wait=wait, failing=error is not None, ended=error is None and not loop.signals.received
+            )
         finally:
             loop.stack.__exit__(type(error) if error else None, error, traceback)
         if loop.signals.received and error is None:
@@ -106,18 +123,17 @@ class Checkpoint(Listener):
 
         Args:
             state: Any pytree of arrays, such as `(params, opt_state)`, fresh and on its devices.
-            batches: A Grain iterator or a torchdata loader, whose position is then saved and restored too. It is left
-                at its start if the number of processes has changed.
+            batches: A Grain iterator or a torchdata loader, whose position is then saved and restored too. A loader
+                that was saved at an epoch's last batch goes on with the next epoch. It is left at its start if the
+                number of processes has changed.
         """
         loop = self._own_loop()
         loop.batches = batches
-        if source := self._open():
-            state, self._saved_step = (
-                load(source, state),
-                source.manifest.get("step") or step_of(source.path) or 0,
-            )
-            self._adopt(source)
-            position.seek(batches, self._resumed["position"])
+        if source := self._open(state):
+            state = load(source, state)
+            self._resume_from(source)
+            self._part_if(self._other_hyperparams(), source)
+            position.seek_in_epochs(batches, self._resumed["position"])
         loop.start()
         return state, self._saved_step
 
@@ -151,21 +167,63 @@ class Checkpoint(Listener):
 
     def _reset(self) -> None:
         self._saved_step, self._saved_clock = 0, 0.0
-        self._resumed: dict[
-            str, Any
-        ] = {}  # The notes of the checkpoint that the run stands at, which `fit` reads.
-        self._pending: concurrent.futures.Future[Written] | None = None
-        self._finite = True
+        self._began = 0  # The step of the state that `fit` was given.
+        # The notes of the checkpoint that the run stands at, which `fit` reads.
+        self._resumed: dict[str, Any] = {}
+        self._source: Source | None = None  # The checkpoint that the run went on from.
+        self._run: Run | None = None
+        self._recipes: set[str] = set()
+        self._hyperparams: dict[str, str] = {}  # Those of the given state.
+        self._expected: set[str] = set()  # The leaves that were not finite before training.
+        self._best = BestSteps()
+        self._pending: concurrent.futures.Future[Path] | None = None
+        self._written: Path | None = None
 
-    def _open(self) -> Source | None:
+    def _open(self, state: Any) -> Source | None:
         self._close(wait=True)
         self._reset()
         settings = {"every": self._every, "seconds": self._seconds, "shared": self._shared}
         check_equal({f"Checkpoint's {name}": str(value) for name, value in settings.items()})
         self._writer = Writer(self._folder, shared=self._shared)  # A bad path fails now, and not after hours.
-        return find(self._folder, together, shared=self._shared, finite=True)
+        self._expected, self._hyperparams = snapshot.nonfinite_leaves(state), recipe_note.hyperparams(state)
+        return find(self._folder, together, shared=self._shared)
 
-    def _adopt(self, source: Source) -> None:
+    def _go_on_from(self, source: Source) -> None:
+        """Makes this job a part of the run that saved `source`."""
+        self._source, self._saved_step = source, catalog.step_of(source.path, source.manifest)
+        self._run = identity.continued(source.manifest, self._saved_step, by_hand=False)
+        self._best = BestSteps(source.manifest.get("notes", {}).get("best", []))
+        identity.remember(self._folder, source.manifest, self._run, self._saved_step)
+
+    def _check_recipe(self, difference: Callable[[dict[str, Any]], str | None], *, trains: bool) -> None:
+        """Parts from the saved run if this job's program is another. `fit` calls it before its first step, if any."""
+        source = self._source
+        if not source or not (saved := source.manifest.get("notes", {}).get("recipe")):
+            return
+        if (found := self._other_hyperparams() or difference(saved)) == "":
+            self._recipes.add(saved["digest"])
+        elif found and self._resumed.get("ended") and not trains:
+            raise ValueError(
+                f"{source.path} is the result of a finished run with {found}, and would be returned as this job's "
+                "with no step taken. Give this job its own folder, or load that result with jaxgrad.restore."
+            )
+        self._part_if(found, source)
+
+    def _other_hyperparams(self) -> str | None:
+        """Words for it, if the resumed run began at this job's step with other injected hyperparameters."""
+        is_other = (
+            self._resumed.get("began") == self._began and self._resumed["hyperparams"] != self._hyperparams
+        )
+        return "other injected hyperparameters, which its state carries on" if is_other else None
+
+    def _part_if(self, difference: str | None, source: Source) -> None:
+        if difference and self._run:
+            self._run = self._run.branch(self._saved_step)
+            if jax.process_index() == 0:
+                say(f"{source.path} is of a run with {difference}, so this job goes on from it as a new run")
+
+    def _resume_from(self, source: Source) -> None:
+        self._go_on_from(source)
         notes, workers = source.manifest.get("notes", {}), source.manifest["workers"]
         # A position holds for one way of dividing the data among processes.
         lists = {name: notes.get(name, []) for name in OWN_NOTES}
@@ -173,7 +231,7 @@ class Checkpoint(Listener):
             name: x[jax.process_index()] if len(x) == jax.process_count() else None
             for name, x in lists.items()
         }
-        self._resumed = {**notes, **own, "path": source.path}
+        self._resumed = {**notes, **own}
         if jax.process_index() == 0:
             partly = (
                 ""
@@ -191,7 +249,10 @@ class Checkpoint(Listener):
         self._collect(wait=True)
         self._writer = self._writer or Writer(self._folder, shared=self._shared)
         copy = snapshot.take(state, shared=self._shared)
-        self._pending = self._writer.start(copy, step, notes, keep=self._keep, replace=True)
+        self._run = self._run or Run.new()
+        retention = Retention(self._run, by_hand=False, keep=self._keep, recipes=frozenset(self._recipes))
+        notes = {**notes, "began": self._began, "hyperparams": self._hyperparams, "best": self._best.note()}
+        self._pending = self._writer.start(copy, step, notes, retention, expected=self._expected)
         self._saved_step, self._resumed = step, {}
         self._collect(wait=not self._background)
 
@@ -199,32 +260,32 @@ class Checkpoint(Listener):
         """Looks at the last save. If it failed, it raises every time, so that no process begins another alone."""
         if self._pending is None or not (wait or self._pending.done()):
             return
-        written, self._pending = self._pending.result(), None
-        was_finite, self._finite = self._finite, written.finite
-        if was_finite and not written.finite:
-            warnings.warn(
-                f"The run has diverged: {written.path} holds NaN or an infinite parameter. The last finite checkpoint, "
-                "if there is one, is kept, and a new run resumes from it. Lower the learning rate, or use "
-                "skip_nonfinite.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        self._written, self._pending = self._pending.result(), None
 
     def _wait(self) -> None:
         """Lets a save that is under way end, whatever comes of it."""
         concurrent.futures.wait([self._pending] if self._pending else [])
 
-    def _close(self, *, wait: bool, failing: bool = False) -> None:
+    def _close(self, *, wait: bool, failing: bool = False, ended: bool = False) -> None:
         """Frees the folder. A run that is `failing` may have lost a process, for which a save would wait."""
         try:
             if wait and failing and self._pending:
                 concurrent.futures.wait([self._pending], _LAST_SECONDS if jax.process_count() > 1 else None)
             elif wait:
                 self._collect(wait=True)
+            if ended and self._writer and self._written:
+                self._writer.mark_ended(self._written)
         finally:
             if self._writer:
                 self._writer.close()
             self._writer = self._pending = None
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    """Whether two trees on the same devices hold the same values. All processes call this."""
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    shards = (pair for a, b in pairs for pair in zip(a.addressable_shards, b.addressable_shards, strict=True))
+    return all(gather(all(np.array_equal(a.data, b.data) for a, b in shards)))
 
 
 class _OwnLoop:

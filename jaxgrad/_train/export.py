@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._cluster.service import say
-from jaxgrad._train.folder import as_path
+from jaxgrad._train.folder import as_path, none_found
 from jaxgrad._train.processes import on_first_process
 from jaxgrad._train.replicate import on_host, unreplicate
-from jaxgrad._train.snapshot import as_box, describe
+from jaxgrad._train.resize import merge
+from jaxgrad._train.snapshot import as_box, contents_of
 from jaxgrad._train.source import alone, find
-from jaxgrad._train.worker_axis import worker_axis
+from jaxgrad._train.weights_file import require_finite, write_weights
 from jaxgrad._train.writer import wait_for_saves
 
 # One key of a `jax.tree_util.keystr`: a quoted key, an index or another key, or an attribute.
@@ -26,44 +25,72 @@ _KEY = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[(?:<flat index )?(.*?)>?\]|\.(\w
 
 
 class _Tree(NamedTuple):
-    """A state or a checkpoint. `read` takes a leaf's index, and whether to keep only one worker's values."""
+    """A state or a checkpoint.
 
-    leaves: list[dict[str, Any]]
-    per_worker: set[int]
+    Attributes:
+        contents: As a manifest has them.
+        read: Takes a leaf's index, and whether to keep only one worker's values.
+    """
+
+    contents: dict[str, Any]
     read: Callable[[int, bool], np.ndarray]
 
 
-def export(source: Any, file: str | os.PathLike[str], *, subtree: str | None = None) -> Path:
+def export(
+    source: Any,
+    file: str | os.PathLike[str],
+    *,
+    subtree: str | None = None,
+    best: bool = False,
+    allow_nonfinite: bool = False,
+) -> Path:
     """Writes a model's parameters, whole and without a worker axis, to a safetensors file.
 
     Each is named by its path, such as `layers.0.kernel`, or `params` if it is the only array. Where workers hold
-    different parameters, as in an open `local_steps` window, they are the first worker's.
+    different parameters, as in an open `local_steps` window, they are the first worker's. An axis is taken
+    for the workers' only in a `TrainState`, or beside an optimizer's state that shows it: parameters that come alone
+    keep their shapes, so `unreplicate` them first. NNX's random streams are left out.
 
     Args:
         source: A `TrainState` or any other pytree, sharded or not; then all processes call this, and the first writes.
             Or the path of a checkpoint, or of a folder of them for its newest finite one; that needs no model, no
             optimizer and no other process.
-        file: Where to write. It is replaced only once the new one is complete.
+        file: Where to write: a path or a `gs://` URL. It is replaced only once the new one is complete.
         subtree: Where the parameters are, such as `"0"` in `(params, opt_state)`, or `""` for everything. By default it
             is `params` if there is such a field or key, or else everything, unless that includes an optimizer's state.
+            A `TrainState`'s `"model_state"`, such as batch statistics, is written as the workers' mean.
+        best: Whether to take, from a folder, the step at which the run's `EarlyStopping` had its best reading.
+        allow_nonfinite: Whether to write NaN and infinite values.
 
     Returns:
         The file's path.
 
     Raises:
         FileNotFoundError: If there is no complete checkpoint.
+        FloatingPointError: If a value is not finite. Nothing is written.
         ValueError: If the parameters cannot be found, or the checkpoint is damaged.
     """
-    from_disk = isinstance(source, str | os.PathLike)
-    tree = _of_checkpoint(source) if from_disk else _of_state(source)
-    names = _names(tree.leaves, subtree)
-    has_axis = all(i in tree.per_worker for i in names.values() if tree.leaves[i]["shape"])
-    tensors = {name: tree.read(i, has_axis and i in tree.per_worker) for name, i in names.items()}
-    target = Path(file).expanduser().absolute()
+    from_disk, target = isinstance(source, str | os.PathLike), as_path(file)
+    if best and not from_disk:
+        raise ValueError("best=True needs the folder of a run's checkpoints, and not a state.")
+    tree = _of_checkpoint(source, best, allow_nonfinite) if from_disk else _of_state(source)
+    names, leaves = _names(tree.contents, subtree), tree.contents["leaves"]
+    per_worker = set(tree.contents["proven_per_worker"])
+    has_axis = all(i in per_worker for i in names.values() if leaves[i]["shape"])
+
+    def read(index: int) -> np.ndarray:
+        one_worker = has_axis and index in per_worker
+        if one_worker and leaves[index]["path"].startswith(".model_state"):
+            return merge(tree.read(index, False), None)
+        return tree.read(index, one_worker)
+
+    tensors = {name: read(i) for name, i in names.items()}
+    if not allow_nonfinite:
+        require_finite(tensors)
     if from_disk:
-        _write(target, tensors)
+        write_weights(target, tensors)
     else:
-        on_first_process(lambda: _write(target, tensors))
+        on_first_process(lambda: write_weights(target, tensors))
     return target
 
 
@@ -73,15 +100,13 @@ def _of_state(state: Any) -> _Tree:
     def read(index: int, one_worker: bool) -> np.ndarray:
         return on_host(unreplicate(leaves[index]) if one_worker else leaves[index])
 
-    return _Tree(describe(state), set(worker_axis(state)[1]), read)
+    return _Tree(contents_of(state), read)
 
 
-def _of_checkpoint(path: str | os.PathLike[str]) -> _Tree:
+def _of_checkpoint(path: str | os.PathLike[str], best: bool, allow_nonfinite: bool) -> _Tree:
     wait_for_saves()
-    if not (source := find(as_path(path), alone, finite=True)):
-        raise FileNotFoundError(f"There is no complete checkpoint in {os.fspath(path)}.")
-    if not source.manifest.get("finite", True):
-        say(f"{source.path} was saved after its run had diverged")
+    if not (source := find(as_path(path), alone, allow_nonfinite=allow_nonfinite, best=best)):
+        raise none_found(as_path(path))
     leaves = source.manifest["leaves"]
 
     def read(index: int, one_worker: bool) -> np.ndarray:
@@ -94,20 +119,42 @@ def _of_checkpoint(path: str | os.PathLike[str]) -> _Tree:
             and not one_worker
             and len(source.survivors) < source.manifest["workers"]
         ):
-            raise ValueError(f"{source.path} lacks other machines' parts of state{leaves[index]['path']}.")
+            if not leaves[index]["path"].startswith(".model_state"):
+                raise ValueError(
+                    f"{source.path} lacks other machines' parts of state{leaves[index]['path']}."
+                )
+            boxes = [as_box((slice(worker, worker + 1),), shape) for worker in source.survivors]
+            return np.concatenate(source.read([(index, box) for box in boxes]))
         (value,) = source.read([(index, as_box(rows, shape))])
         return value[0].copy() if one_worker else value
 
-    return _Tree(leaves, source.per_worker, read)
+    is_old = "proven_per_worker" not in source.manifest
+    return _Tree(_by_paths(leaves, source.per_worker) if is_old else source.manifest, read)
 
 
-def _names(leaves: list[dict[str, Any]], subtree: str | None) -> dict[str, int]:
+def _by_paths(leaves: list[dict[str, Any]], per_worker: set[int]) -> dict[str, Any]:
+    """What formats 1 and 2 did not record. Their `per_worker` may rest only on how the arrays lay on the devices."""
+    paths = [leaf["path"] for leaf in leaves]
+    has_counter = any(paths[i].endswith(".count") and len(leaves[i]["shape"]) == 1 for i in per_worker)
+    boxed = [i for i, path in enumerate(paths) if path.endswith("].value")]
+    streams = [i for i in boxed if re.search(r"\['rngs'\].*\['(key|count)'\]\.value$", paths[i])]
+    proven = per_worker if paths[0] == ".step" or has_counter else []
+    return {"leaves": leaves, "proven_per_worker": proven, "boxed": boxed, "streams": streams}
+
+
+def _names(contents: dict[str, Any], subtree: str | None) -> dict[str, int]:
     """The index of each leaf to write, by its name in the file."""
-    paths = [".".join(map("".join, _KEY.findall(leaf["path"]))) for leaf in leaves]
-    tops = list(dict.fromkeys(path.split(".")[0] for path in paths))
-    is_mixed = "params" not in tops and any(re.search(r"\.(count|trace|mu|nu)\b", x["path"]) for x in leaves)
+    leaves, boxed, streams = contents["leaves"], set(contents["boxed"]), set(contents["streams"])
+    keys = {
+        i: x["path"].removesuffix(".value" * (i in boxed)) for i, x in enumerate(leaves) if i not in streams
+    }
+    paths = {i: ".".join(map("".join, _KEY.findall(key))) for i, key in keys.items()}
+    tops = list(dict.fromkeys(path.split(".")[0] for path in paths.values()))
+    is_mixed = "params" not in tops and any(
+        re.search(r"\.(count|trace|mu|nu)\b", key) for key in keys.values()
+    )
     prefix = subtree if subtree is not None else "params" if "params" in tops else ""
-    chosen = [i for i, path in enumerate(paths) if not prefix or f"{path}.".startswith(f"{prefix}.")]
+    chosen = [i for i, path in paths.items() if not prefix or f"{path}.".startswith(f"{prefix}.")]
     if not chosen or (subtree is None and is_mixed):
         fault = "This state also holds an optimizer's" if chosen else f"This state has nothing at {prefix!r}"
         raise ValueError(f"{fault}. Say which subtree is the model: its top level has {tops}.")
@@ -122,21 +169,3 @@ def _names(leaves: list[dict[str, Any]], subtree: str | None) -> dict[str, int]:
             raise ValueError(f"state{leaves[i]['path']} is a random key, which safetensors cannot hold.")
         names[name] = i
     return names
-
-
-def _write(file: Path, tensors: dict[str, np.ndarray]) -> None:
-    import safetensors.numpy
-
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder, file.name)
-        draft.touch()
-        mode = draft.stat().st_mode  # safetensors would let only the owner read it.
-        try:
-            safetensors.numpy.save_file(
-                {name: np.asarray(x, order="C") for name, x in tensors.items()}, draft
-            )
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"Could not write {file}: {error}") from error
-        draft.chmod(mode)
-        draft.replace(file)

@@ -198,6 +198,8 @@ class _Run:
             if (later := listener.on_start(self.state)) is not None:
                 self.state = _replace(self.state, later)
                 self.resumed = listener._resumed if isinstance(listener, Checkpoint) else {}
+        for checkpoint in self.checkpoints:
+            checkpoint._best.follow(self._listeners)
         self.count, self._position = int(self.state.step), self.resumed.get("position")
         self.sat_out = self.resumed.get("sat_out") or 0
         self._watch = FailureWatch(self.count, self.state)
@@ -249,6 +251,8 @@ class _Run:
                 f"The batches ended before reaching the checkpoint's step, {self.count}. To resume, pass the "
                 "batches of the whole run, all epochs in one iterable. To start afresh, use a new folder."
             )
+        if isinstance(error, FloatingPointError):  # A checkpoint has seen it first.
+            vars(error).setdefault("state", self.state)
         saves = True
         if not (signal or error):
             takes_loss = "value" in inspect.signature(self._step).parameters
@@ -305,9 +309,13 @@ class _Run:
         self._check_recipe()
 
     def _check_recipe(self) -> None:
-        if (saved := self.resumed.get("recipe")) and (trace := getattr(self._step, "trace", None)):
+        if trace := getattr(self._step, "trace", None):
             traced = functools.partial(self._on_batch, trace)
-            recipe_note.warn_if_changed(saved, self._recipe, traced, self._mesh, self.resumed["path"])
+            for checkpoint in self.checkpoints:
+                checkpoint._check_recipe(
+                    lambda saved: recipe_note.difference(saved, self._recipe, traced, self._mesh),
+                    trains=self._recipe is not None or bool(self._signals.received),
+                )
 
     def _notify(self, report: Report) -> None:
         for listener in self._listeners:

@@ -1,7 +1,8 @@
 """A folder of checkpoints: their names, their manifests, and how one becomes visible.
 
-While a checkpoint is written or deleted, an empty file of its name and `.partial` stands beside it. No folder is
-ever renamed, which a bucket cannot do. Every file has a checksum in a manifest: Orbax keeps none of the arrays.
+While a checkpoint is written or deleted, a file of its name and `.partial`, which names the run, stands beside it.
+No folder is ever renamed, which a bucket cannot do. Every file has a checksum in a manifest: Orbax keeps none of
+the arrays. A name alone does not make a checkpoint ours: other trainers write `checkpoint-500` too.
 """
 
 import importlib.util
@@ -18,14 +19,17 @@ MANIFEST = "jaxgrad.json"
 ARRAYS = "arrays"
 
 _NAME = re.compile(r"checkpoint-(\d+)(?:-step-(\d+))?")
+_PART = re.compile(r"part-\d+")
 _PARTIAL = ".partial"
+_MARK = b"jaxgrad run "
+_ENDED = "ended"
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
     """Returns the absolute form of a user's path, or for a bucket an `epath.Path`, which has the same methods."""
     text = re.sub("^gs:/+", "gs://", os.fspath(path))  # `Path` drops a slash.
     if not text or (re.match(r"\w+://|(s3|az|https?):/", text) and not text.startswith("gs://")):
-        raise ValueError(f"A checkpoint folder must be a local or mounted path, or gs://, got {text!r}.")
+        raise ValueError(f"Expected a local or mounted path, or gs://, got {text!r}.")
     if not text.startswith("gs://"):
         return Path(text).expanduser().absolute()
     if not importlib.util.find_spec("gcsfs"):
@@ -47,7 +51,44 @@ def checkpoints(folder: Path) -> list[Path]:
     """The complete checkpoints in a folder, oldest first."""
     names = _names(folder)
     found = [folder / name for name in names if _NAME.fullmatch(name) and name + _PARTIAL not in names]
-    return sorted(found, key=number)
+    return sorted(filter(_is_ours, found), key=lambda each: (number(each), each.name))
+
+
+def _is_ours(checkpoint: Path) -> bool:
+    """Whether jaxgrad wrote it, even if its manifest has since been lost."""
+    if (checkpoint / MANIFEST).exists() or (checkpoint / ARRAYS / "_CHECKPOINT_METADATA").exists():
+        return True
+    return any(
+        _PART.fullmatch(each) and (checkpoint / each / MANIFEST).exists() for each in _names(checkpoint)
+    )
+
+
+def partial(folder: Path) -> list[Path]:
+    """The checkpoints that are marked as half-written."""
+    stems = (each.removesuffix(_PARTIAL) for each in _names(folder) if each.endswith(_PARTIAL))
+    return [folder / stem for stem in sorted(stems) if _NAME.fullmatch(stem)]
+
+
+def last_number(folder: Path) -> int:
+    """The highest number in any name like a checkpoint's, whoever wrote it, so that the next name is free."""
+    matches = (_NAME.fullmatch(each.removesuffix(_PARTIAL)) for each in _names(folder))
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
+def none_found(path: Path) -> FileNotFoundError:
+    """The error for a path without checkpoints, which says whose they are if it holds another library's."""
+    places = [path, *(path / each for each in sorted(_names(path)))]
+    if any((each / "_CHECKPOINT_METADATA").exists() or (each / "_METADATA").exists() for each in places):
+        return FileNotFoundError(
+            f"{path} holds plain Orbax checkpoints, which jaxgrad did not write. Restore one with orbax.checkpoint, "
+            "and pass the tree to jaxgrad.export or jaxgrad.save."
+        )
+    if any((each / "trainer_state.json").exists() for each in places):
+        return FileNotFoundError(
+            f"{path} holds checkpoints of Hugging Face's Trainer, which jaxgrad did not write. Load the weights "
+            "in one with transformers or safetensors."
+        )
+    return FileNotFoundError(f"There is no complete checkpoint in {path}.")
 
 
 def _names(folder: Path) -> set[str]:
@@ -74,18 +115,19 @@ def _marker(checkpoint: Path) -> Path:
     return checkpoint.parent / (checkpoint.name + _PARTIAL)
 
 
-def clear_partial(folder: Path) -> None:
-    """Deletes what interrupted saves left."""
-    for each in _names(folder):
-        if each.endswith(_PARTIAL) and _NAME.fullmatch(stem := each.removesuffix(_PARTIAL)):
-            # Format 1 wrote into a folder of the marker's name.
-            for path in [folder / each] if (folder / each).is_dir() else [folder / stem, folder / each]:
-                _delete(path)
+def marked_by(checkpoint: Path) -> str | None:
+    """The id of the run that marked a checkpoint as half-written, or None if the mark names none."""
+    if not _marker(checkpoint).is_file():
+        return None
+    with _marker(checkpoint).open("rb") as file:
+        text = file.read(100)
+    return text.removeprefix(_MARK).decode(errors="replace") if text.startswith(_MARK) else None
 
 
-def begin(checkpoint: Path) -> None:
+def begin(checkpoint: Path, run_id: str) -> None:
     """Marks a checkpoint as incomplete."""
-    _marker(checkpoint).write_bytes(b"")
+    _marker(checkpoint).write_bytes(_MARK + run_id.encode())
+    _sync(_marker(checkpoint))
     _sync(checkpoint.parent)
 
 
@@ -96,20 +138,35 @@ def commit(checkpoint: Path, contents: dict[str, Any]) -> None:
     _sync(checkpoint.parent)
 
 
-def remove(checkpoint: Path) -> None:
+def mark_ended(checkpoint: Path) -> None:
+    """Records that a job ended at a checkpoint, for a loop that could not know so when it saved."""
+    (checkpoint / _ENDED).write_bytes(b"")
+    _sync(checkpoint)
+
+
+def has_ended(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    """Whether a job came to its end at this checkpoint."""
+    return bool(manifest.get("notes", {}).get("ended")) or (checkpoint / _ENDED).exists()
+
+
+def remove(checkpoint: Path, run_id: str) -> None:
     """Deletes a checkpoint. If that is cut short, the rest counts as half-written."""
-    begin(checkpoint)
-    _delete(checkpoint)
-    _marker(checkpoint).unlink()
+    begin(checkpoint, run_id)
+    discard(checkpoint)
 
 
-def _delete(path: Path) -> None:
+def discard(checkpoint: Path) -> None:
+    """Deletes a half-written checkpoint, and its mark. What someone else has put in its folder stays."""
     from etils import epath
 
-    if path.is_dir():
-        epath.Path(path).rmtree()
-    else:
-        path.unlink(missing_ok=True)
+    for each in _names(checkpoint):
+        if _PART.fullmatch(each):
+            epath.Path(checkpoint / each).rmtree()
+        elif each in (MANIFEST, _ENDED):
+            (checkpoint / each).unlink()
+    if checkpoint.is_dir() and not _names(checkpoint):
+        epath.Path(checkpoint).rmtree()
+    _marker(checkpoint).unlink(missing_ok=True)
 
 
 def seal(part: Path, contents: dict[str, Any]) -> int:
@@ -142,14 +199,16 @@ def candidates(path: Path) -> list[Path]:
     is_marked = _NAME.fullmatch(path.name) and _marker(path).is_file()
     if is_marked or (path.suffix == _PARTIAL and _NAME.fullmatch(path.stem)):
         raise ValueError(f"{path} is a half-written checkpoint. Restore from {path.parent} instead.")
-    return checkpoints(path) or ([path] if (path / MANIFEST).exists() or (path / ARRAYS).is_dir() else [])
+    return checkpoints(path) or ([path] if _is_ours(path) else [])
 
 
 class DamagedError(ValueError):
     """A checkpoint's files are not as they were written."""
 
     def __init__(self, checkpoint: Path, fault: str) -> None:
-        super().__init__(f"The checkpoint {checkpoint} is damaged: {fault}. Delete it to use an earlier one.")
+        super().__init__(
+            f"The checkpoint {checkpoint} is damaged: {fault}. Move it away to use an earlier one."
+        )
         self.fault = fault
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -56,7 +57,8 @@ class Evaluation(Listener):
 class EarlyStopping(Listener):
     """Stops a run when a metric has not improved for `patience` readings in a row. NaN is no improvement.
 
-    A `Checkpoint` keeps its readings, so a run that it ended trains no further when it is started again.
+    A `Checkpoint` keeps its readings, so a run that it ended trains no further when it is started again. It
+    also keeps the step of the best reading: `restore` and `export` take that one with `best=True`.
 
     Args:
         metric: A name that an `Evaluation` returns. By default it is the mean training loss since the last
@@ -151,6 +153,10 @@ class JsonLogger(Listener):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, every: int = 100) -> None:
+        if re.match(r"\w\w+:/", os.fspath(path)):
+            raise ValueError(
+                f"A log is appended to, so it must be a local or mounted file, got {os.fspath(path)!r}."
+            )
         self._path = Path(path).expanduser().absolute()
         self._every = static_integer("every", every, 1)
 

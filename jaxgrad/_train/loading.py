@@ -17,8 +17,8 @@ from jaxgrad._train.migrations import migrate
 from jaxgrad._train.migrations.saved import Saved, SavedLeaf
 from jaxgrad._train.processes import gather
 from jaxgrad._train.resize import resize
-from jaxgrad._train.snapshot import Box, as_box, describe
-from jaxgrad._train.source import Source
+from jaxgrad._train.snapshot import Box, as_box, describe, nonfinite_leaves
+from jaxgrad._train.source import Source, diverged
 from jaxgrad._train.worker_axis import worker_axis
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def _rows(workers: list[int], each: int) -> list[int]:
     return [worker * each + i for worker in workers for i in range(each)]
 
 
-def load(source: Source, like: T) -> T:
+def load(source: Source, like: T, *, allow_nonfinite: bool = False) -> T:
     """Returns the checkpoint's state, placed as `like` is. All processes call this."""
     saved = _as_saved(source, like)
     workers, per_worker = worker_axis(like)
@@ -70,6 +70,9 @@ def load(source: Source, like: T) -> T:
     for batch in _batches(reads):
         arrays.update(_read_batch(source, batch))
     restored = treedef.unflatten(_as_type_of(leaf, arrays[i]) for i, leaf in enumerate(leaves))
+    is_unchecked = "finite" not in source.manifest and not allow_nonfinite  # Format 1 does not say.
+    if is_unchecked and nonfinite_leaves(restored):
+        raise diverged(source.path)
     gather(None)  # Gloo gives a slower process only 30 seconds to join a first exchange.
     return restored
 

@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,6 +32,17 @@ def seek(source: Any, position: Any) -> bool:
         return False
     methods[1](_decode(position))
     return True
+
+
+def seek_in_epochs(source: Any, position: Any) -> None:
+    """`seek`, for a loop that iterates over a loader once for each epoch.
+
+    After an epoch's last batch a loader has yet to see that the epoch is over, and its next iteration would be empty.
+    This uses that one up.
+    """
+    is_loader = isinstance(source, Iterable) and not isinstance(source, Iterator)
+    if seek(source, position) and is_loader and list(itertools.islice(source, 1)):
+        seek(source, position)
 
 
 def iterate(batches: Iterable[Any], position: Any) -> tuple[Iterator[Any], bool, Callable[[], Any]]:

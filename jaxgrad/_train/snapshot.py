@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._mesh.workers import is_key
+from jaxgrad._train.flax_leaves import flax_leaves
 from jaxgrad._train.layout import TrainState
-from jaxgrad._train.worker_axis import worker_axis
+from jaxgrad._train.processes import gather
+from jaxgrad._train.worker_axis import proven_worker_axis, worker_axis
 
 # The start and the stop along each axis of a leaf.
 Box = tuple[tuple[int, int], ...]
@@ -35,6 +38,13 @@ def describe(tree: Any) -> list[dict[str, Any]]:
     return described
 
 
+def contents_of(state: Any) -> dict[str, Any]:
+    """What a manifest says of a whole state."""
+    workers, per_worker = worker_axis(state)
+    axes = {"workers": workers, "per_worker": per_worker, "proven_per_worker": proven_worker_axis(state)}
+    return {**axes, **flax_leaves(state), "leaves": describe(state)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     """What one process saves.
@@ -49,20 +59,26 @@ class Snapshot:
     pieces: list[tuple[int, Box, np.ndarray]]
     params: range
 
-    def is_finite(self) -> bool:
-        """Whether there is no NaN, and no infinite parameter. Elsewhere infinity may stand for "none so far"."""
-        return all(
-            np.isfinite(value).all() if leaf in self.params else not np.isnan(value).any()
-            for leaf, _, value in self.pieces
-            if jnp.issubdtype(value.dtype, jnp.inexact)
-        )
+    def nonfinite(self, expected: Collection[str] = ()) -> list[str]:
+        """The paths of the leaves with NaN, and of infinite parameters. Elsewhere infinity may mean "none so far".
+
+        Args:
+            expected: Leaves that were so before training, such as a mask. Of these only a parameter's NaN counts.
+        """
+        found = []
+        for leaf, _, value in self.pieces:
+            path, is_param = self.contents["leaves"][leaf]["path"], leaf in self.params
+            if jnp.issubdtype(value.dtype, jnp.inexact) and (is_param or path not in expected):
+                is_strict = is_param and path not in expected
+                found += (
+                    [path] if (not np.isfinite(value).all() if is_strict else np.isnan(value).any()) else []
+                )
+        return list(dict.fromkeys(found))
 
 
 def take(state: Any, *, shared: bool) -> Snapshot:
     """Copies this process's shards. With `shared`, a value that several processes hold is left to one of them."""
-    workers, per_worker = worker_axis(state)
-    contents = {"workers": workers, "per_worker": per_worker, "leaves": describe(state)}
-    leaves = jax.tree.leaves(state)
+    contents, leaves = contents_of(state), jax.tree.leaves(state)
     if not any(map(np.size, leaves)):
         raise ValueError("state holds no values to save.")
     shards = [(i, *shard) for i, leaf in enumerate(leaves) for shard in _shards(leaf, shared).items()]
@@ -75,6 +91,13 @@ def take(state: Any, *, shared: bool) -> Snapshot:
         pieces = list(pool.map(lambda shard: (*shard[:2], _own_copy(shard[2])), shards))
     params = len(jax.tree.leaves(state.params)) if isinstance(state, TrainState) else 0
     return Snapshot(contents, pieces, range(1, 1 + params))
+
+
+def nonfinite_leaves(state: Any) -> set[str]:
+    """`Snapshot.nonfinite` of a whole state, which may be abstract. All processes call this."""
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(state)):
+        return set()
+    return {path for paths in gather(take(state, shared=True).nonfinite()) for path in paths}
 
 
 def _shards(leaf: Any, shared: bool) -> dict[Box, Any]:

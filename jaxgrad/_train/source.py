@@ -190,26 +190,51 @@ def _pieces(checkpoint: Path, manifest: dict[str, Any], part: str) -> list[Any]:
     return [(i, as_box((), leaf["shape"])) for i, leaf in enumerate(manifest["leaves"])]
 
 
-def find(root: Path, together: Together, *, shared: bool = True, finite: bool = False) -> Source | None:
+def find(
+    root: Path, together: Together, *, shared: bool = True, allow_nonfinite: bool = False, best: bool = False
+) -> Source | None:
     """Agrees on the newest checkpoint, and checks its files. Returns None if there is none.
 
     Args:
         root: This process's folder of checkpoints, or one checkpoint.
         together: Who takes part.
         shared: False if each machine is known to have a folder of its own. A manifest may say so too.
-        finite: Whether to pass over those that were saved after the run had diverged.
+        allow_nonfinite: Whether one that was saved after its run had diverged will do. If not, it is passed over.
+        best: Whether to take the one with an `EarlyStopping`'s best reading instead.
+
+    Raises:
+        FloatingPointError: If all have to be passed over.
     """
 
     def newest() -> tuple[str | None, bool]:
         if not (found := folders.candidates(root)) or not shared:
             return str(found[-1]) if found else None, shared
-        chosen = (finite and catalog.newest_finite(found)) or found[-1]
-        return str(chosen), folders.read_manifest(chosen).get("shared", True)
+        chosen = (not allow_nonfinite and catalog.newest_finite(found)) or found[-1]
+        if chosen != found[-1] and (together is alone or jax.process_index() == 0):
+            say(f"passing over {found[-1]}, which was saved after its run had diverged")
+        is_shared = folders.read_manifest(chosen).get("shared", True)
+        if best and is_shared:
+            listings = catalog.at_best_step(catalog.of_one_run([catalog.listing(root)], [str(root)]), root)
+            chosen = listings[0]["entries"][-1]["path"]
+        return str(chosen), is_shared
 
     seen = together(newest)
     if all(is_shared for _, is_shared in seen):
-        return seen[0][0] and _shared(folders.as_path(seen[0][0]), together, len(seen))
-    return _unshared(root, together) if any(path for path, _ in seen) else None
+        source = _shared(folders.as_path(seen[0][0]), together, len(seen)) if seen[0][0] else None
+    else:
+        has_any = any(path for path, _ in seen)
+        source = _unshared(root, together, allow_nonfinite=allow_nonfinite, best=best) if has_any else None
+    if source and not allow_nonfinite and not source.manifest.get("finite", True):
+        raise diverged(source.path)
+    return source
+
+
+def diverged(checkpoint: Path) -> FloatingPointError:
+    """The error for a checkpoint that is not finite."""
+    return FloatingPointError(
+        f"{checkpoint} was saved after its run had diverged: it holds NaN or an infinite parameter. Take an earlier "
+        "checkpoint, or start afresh in a new folder. To look at it, pass allow_nonfinite=True to restore or export."
+    )
 
 
 def _shared(checkpoint: Path, together: Together, processes: int) -> Source:
@@ -227,19 +252,23 @@ def _shared(checkpoint: Path, together: Together, processes: int) -> Source:
     return opened[0]
 
 
-def _unshared(root: Path, together: Together) -> Source:
+def _unshared(root: Path, together: Together, *, allow_nonfinite: bool, best: bool) -> Source:
     own = 0 if together is alone else jax.process_index()
     surveys = together(lambda: [f"{socket.gethostname()}:{root}", catalog.listing(root)])
     disks, listings = [disk for disk, _ in surveys], [listing for _, listing in surveys]
     mates = [process for process, survey in enumerate(surveys) if survey == surveys[own]]
-    while chosen := catalog.best(listings):
-        entries = {p: entry for p, each in enumerate(listings) for entry in each if entry["id"] == chosen}
+    listings = catalog.of_one_run(listings, disks)
+    listings = catalog.at_best_step(listings, root) if best else listings
+    while chosen := catalog.furthest(listings, prefer_finite=not allow_nonfinite):
+        entries = {p: x for p, each in enumerate(listings) for x in each["entries"] if x["id"] == chosen}
         path = folders.as_path(entries.get(own, entries[min(entries)])["path"])
         share = entries[own]["parts"][mates.index(own) :: len(mates)] if own in entries else []
         checked = together(lambda path=path, share=share: {part: _checked(path, part) for part in share})
         if damaged := {(disks[p], part) for p, each in enumerate(checked) for part in each if not each[part]}:
             for process, entry in entries.items():
-                entry["parts"] = [part for part in entry["parts"] if (disks[process], part) not in damaged]
+                if lost := [part for part in entry["parts"] if (disks[process], part) in damaged]:
+                    entry["parts"] = [part for part in entry["parts"] if part not in lost]
+                    listings[process]["torn"].append(entry["name"])
             continue
         first = min(entries)
         manifest = together(lambda path=path, first=first: own == first and folders.read_manifest(path))[
@@ -249,7 +278,8 @@ def _unshared(root: Path, together: Together) -> Source:
         holders = {part: [p for p, entry in entries.items() if part in entry["parts"]] for part in pieces}
         if (source := Source(path, manifest, pieces, holders, together)).is_usable:
             return source
-        listings = [[entry for entry in each if entry["id"] != chosen] for each in listings]
+        for process, entry in entries.items():
+            listings[process]["entries"].remove(entry)
     raise ValueError(
         f"The checkpoints in {root} do not hold one whole worker on the machines that are here. Bring back the "
         "machines, or copy the `part-*` folders of a checkpoint into one. To start afresh, use a new folder."

@@ -8,6 +8,7 @@ import numpy as np
 from jaxgrad._compress.state import CompressorState
 from jaxgrad._mesh.transformation import OnMeshState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
+from jaxgrad._train.layout import TrainState
 from jaxgrad._train.resize import count_workers
 from jaxgrad._trees import nodes
 
@@ -35,6 +36,35 @@ def worker_axis(tree: Any) -> tuple[int | None, list[int]]:
     return workers, [
         i for i, leaf in enumerate(leaves) if np.shape(leaf)[:1] == (workers,) and has_axis(leaf)
     ]
+
+
+def proven_worker_axis(tree: Any) -> list[int]:
+    """The indices of the leaves that a state of this library shows to have an axis of workers.
+
+    How an array lies on the devices proves nothing by itself: experts may lie one to a device too.
+    """
+    leaves = jax.tree.leaves(tree)
+    if states := list(nodes(tree, TrainState, nested=False)):
+        within = leaves_within(tree, (TrainState,)) if all(map(count_workers, states)) else []
+        return [i for i in within if np.ndim(leaves[i])]
+    workers, indices = worker_axis(tree)
+    inside = leaves_within(tree, (OnMeshState,))
+    if not inside:
+        counters = nodes(tree, (CompressorState, AccumulateState, LocalStepsState))
+        return indices if any(np.ndim(node.count) == 1 for node in counters) else []
+    # The state has a parameter's shape behind its axis of workers, or as it is if the parameter has that axis too.
+    shapes = {np.shape(leaves[i]) for i in inside}
+    outside = {np.shape(leaves[i]) for i in set(indices) - set(inside)}
+    is_plain = any((workers, *shape) in shapes and shape not in shapes for shape in outside)
+    is_shown = workers != 1 or outside & shapes or any(nodes(tree, LocalStepsState))
+    return indices if is_shown and not is_plain else [i for i in inside if i in indices]
+
+
+def leaves_within(tree: Any, kinds: tuple[type, ...]) -> list[int]:
+    """The indices of the leaves that lie in a node of one of these types."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    flags = [isinstance(part, kinds) for part in parts for _ in jax.tree.leaves(part)]
+    return [i for i, is_within in enumerate(flags) if is_within]
 
 
 def _rows(leaf: Any) -> dict[Any, range] | None:

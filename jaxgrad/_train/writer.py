@@ -10,16 +10,17 @@ import functools
 import os
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxgrad._train import catalog
 from jaxgrad._train import folder as folders
+from jaxgrad._train import identity
 from jaxgrad._train.processes import Channel, gather, together
+from jaxgrad._train.retention import Retention, Stored
 from jaxgrad._train.snapshot import Snapshot
 
 LOCK = ".jaxgrad.lock"
@@ -28,14 +29,6 @@ LOCK_SECONDS = 10  # The children of a killed job may hold its lock a little lon
 OWN_NOTES = ("position", "sat_out")
 _JOB = uuid.uuid4().hex
 _latest: list[Future[Any]] = []  # One save at a time, whichever writers they come from.
-
-
-@dataclasses.dataclass(frozen=True)
-class Written:
-    """A complete checkpoint, and whether its state is finite."""
-
-    path: Path
-    finite: bool
 
 
 class Writer:
@@ -51,6 +44,7 @@ class Writer:
         self._is_keeper = _keeper(root, shared) == jax.process_index()
         self._claim = contextlib.ExitStack()
         self._known: set[Path] = set()
+        self._stored = functools.cache(Stored.read)
         try:
             together(self._lock)
         except BaseException:
@@ -62,32 +56,49 @@ class Writer:
         self._claim.close()
 
     def start(
-        self, snapshot: Snapshot, step: int | None, notes: dict[str, Any], *, keep: int | None, replace: bool
-    ) -> Future[Written]:
+        self,
+        snapshot: Snapshot,
+        step: int | None,
+        notes: dict[str, Any],
+        retention: Retention,
+        *,
+        allow_nonfinite: bool = False,
+        expected: Collection[str] = (),
+    ) -> Future[Path]:
         """Begins a save.
 
         Args:
             snapshot: This process's share.
             step: For its name.
             notes: The first process's are stored, but each process's `OWN_NOTES`.
-            keep: How many checkpoints to keep. The last finite one is kept besides.
-            replace: Whether to delete earlier checkpoints of this step.
+            retention: Whose checkpoint it is, and which earlier ones it makes superfluous.
+            allow_nonfinite: If not, a state with NaN ends in `FloatingPointError`, and nothing is written.
+            expected: For `Snapshot.nonfinite`.
         """
-        outcome: Future[Written] = Future()
+        identity.remember(self._root, snapshot.contents, retention.run, step or 0)
+        outcome: Future[Path] = Future()
         before, _latest[:], channel = _latest[:], [outcome], Channel()
 
         def run() -> None:
             wait(before)
             try:
-                written = self._write(channel, snapshot, step, notes)
-                channel.together(self._as_keeper(lambda: self._prune(written, keep, replace)))
+                faults = channel.together(lambda: snapshot.nonfinite(expected)[:1])
+                fault = next((paths[0] for paths in faults if paths), None)
+                if fault and not allow_nonfinite:
+                    raise _diverged(fault, step, by_hand=retention.by_hand)
+                path, manifest = self._write(channel, snapshot, step, notes, retention, finite=not fault)
+                channel.together(self._as_keeper(lambda: self._prune(path, manifest, retention)))
             except BaseException as error:
                 outcome.set_exception(error)
             else:
-                outcome.set_result(written)
+                outcome.set_result(path)
 
         threading.Thread(target=run, name="checkpoint-writer", daemon=True).start()
         return outcome
+
+    def mark_ended(self, checkpoint: Path) -> None:
+        """Records that the job ended at one of its checkpoints."""
+        self._as_keeper(lambda: folders.mark_ended(checkpoint))()
 
     def _as_keeper(self, action: Callable[[], Any]) -> Callable[[], Any]:
         return action if self._is_keeper else lambda: None
@@ -109,60 +120,73 @@ class Writer:
     def _in_use(self) -> ValueError:
         return ValueError(f"Another job is saving to {self._root}. Stop it, or give this job its own folder.")
 
-    def _survey(self) -> dict[str, Any]:
+    def _survey(self, run_id: str) -> dict[str, Any]:
         found = folders.checkpoints(self._root) if self._is_keeper else []
         # A lock does not reach other machines on every file system, and a bucket has none.
         if any(folders.read_manifest(each).get("job") != _JOB for each in set(found) - self._known):
             raise self._in_use()
         self._known.update(found)
-        if self._is_keeper:
-            folders.clear_partial(self._root)
-        listing = [] if self._shared else catalog.listing(self._root)
-        return {
-            "number": max(map(folders.number, found), default=0),
-            "listing": listing,
-            "id": uuid.uuid4().hex,
-        }
+        for each in folders.partial(self._root) if self._is_keeper else []:
+            # A job that was killed in its first save left no checkpoint by which its restart could keep its identity.
+            if (owner := folders.marked_by(each)) and (
+                owner == run_id or all(stored.run != owner for stored in self._read(found))
+            ):
+                folders.discard(each)
+        return {"number": folders.last_number(self._root) if self._is_keeper else 0, "id": uuid.uuid4().hex}
+
+    def _read(self, checkpoints: list[Path]) -> list[Stored]:
+        return [stored for stored in map(self._stored, checkpoints) if stored]
 
     def _write(
-        self, channel: Channel, snapshot: Snapshot, step: int | None, notes: dict[str, Any]
-    ) -> Written:
-        surveys = channel.together(self._survey)
+        self,
+        channel: Channel,
+        snapshot: Snapshot,
+        step: int | None,
+        notes: dict[str, Any],
+        retention: Retention,
+        *,
+        finite: bool,
+    ) -> tuple[Path, dict[str, Any]]:
+        run = retention.run
+        surveys = channel.together(functools.partial(self._survey, run.id))
         checkpoint = self._root / folders.name(max(survey["number"] for survey in surveys) + 1, step)
         try:
-            channel.together(self._as_keeper(lambda: folders.begin(checkpoint)))
+            channel.together(self._as_keeper(lambda: folders.begin(checkpoint, run.id)))
             parts = channel.together(functools.partial(_write_part, checkpoint, snapshot, notes))
         except Exception:
             with contextlib.suppress(OSError):  # It may be what fills the disk.
-                self._as_keeper(lambda: folders.clear_partial(self._root))()
+                self._as_keeper(lambda: folders.discard(checkpoint))()
             raise
-        finite = all(part["finite"] for part in parts)
         contents = {
             **snapshot.contents,
-            **{"id": surveys[0]["id"], "job": _JOB, "step": step, "shared": self._shared, "finite": finite},
+            **{"id": surveys[0]["id"], "name": checkpoint.name, "step": step, "finite": finite},
+            **{"run": dataclasses.asdict(run), "by_hand": retention.by_hand, "shared": self._shared},
+            **{"job": _JOB, "rendezvous": identity.rendezvous()},
             "parts": {
                 _part(p): part["checksum"] for p, part in enumerate(parts) if part["checksum"] is not None
             },
-            "follows": catalog.lineage([survey["listing"] for survey in surveys], _part),
             "notes": {
                 **parts[0]["notes"],
                 **{name: [part["notes"].get(name) for part in parts] for name in OWN_NOTES},
             },
         }
         channel.together(self._as_keeper(lambda: folders.commit(checkpoint, contents)))
-        return Written(checkpoint, finite)
+        return checkpoint, contents
 
-    def _prune(self, new: Written, keep: int | None, replace: bool) -> None:
-        earlier = [each for each in folders.checkpoints(self._root) if each != new.path]
-        others = [
-            each for each in earlier if not replace or folders.step_of(each) != folders.step_of(new.path)
-        ]
-        kept = {*others[max(len(others) + 1 - keep, 0) if keep else 0 :]}
-        if not new.finite:
-            kept.add(catalog.newest_finite(earlier) or new.path)
-        for each in earlier:
-            if each not in kept:
-                folders.remove(each)
+    def _prune(self, new: Path, manifest: dict[str, Any], retention: Retention) -> None:
+        earlier = [each for each in folders.checkpoints(self._root) if retention.may_delete(each, new)]
+        for each in retention.expired(self._read(earlier), new, manifest):
+            folders.remove(each, retention.run.id)
+
+
+def _diverged(leaf: str, step: int | None, *, by_hand: bool) -> FloatingPointError:
+    advice = (
+        "Pass allow_nonfinite=True to save it as it is."
+        if by_hand
+        else f"The run diverged by step {step}. Lower the learning rate or use skip_nonfinite, and start it again: "
+        "it resumes from its last checkpoint, if it has one."
+    )
+    return FloatingPointError(f"state{leaf} holds NaN or an infinite value, so it was not saved. {advice}")
 
 
 def wait_for_saves() -> None:
@@ -178,7 +202,7 @@ def _write_part(checkpoint: Path, snapshot: Snapshot, notes: dict[str, Any]) -> 
     from jaxgrad._train import arrays
 
     own = jax.process_index()
-    result = {"finite": snapshot.is_finite(), "checksum": None, "notes": notes}
+    result: dict[str, Any] = {"checksum": None, "notes": notes}
     if own:
         result["notes"] = {name: notes.get(name) for name in OWN_NOTES}
     if snapshot.pieces:

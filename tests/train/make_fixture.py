@@ -50,7 +50,7 @@ def forget_path(checkpoint):
         (checkpoint / part / MANIFEST).unlink()
         (checkpoint / part / ARRAYS / "commit_success.txt").write_text("")
         manifest["parts"][part] = seal(checkpoint / part, {"pieces": pieces})
-    begin(checkpoint)
+    begin(checkpoint, "")
     commit(checkpoint, manifest)
 
 

@@ -65,10 +65,22 @@ def own_disks(root, rank, trainer, batches):
 
     last, damaged = (folder.checkpoints(copied(name))[-1] for name in ("cut", "damaged"))
     if rank == 1:
-        folder.begin(last)
+        folder.begin(last, folder.read_manifest(last)["run"]["id"])
         next(damaged.glob("part-1/arrays/_METADATA")).write_text("")
     seen["cut short"] = resumed("cut 0", "cut 1")
     seen["damaged"] = resumed("damaged 0", "damaged 1")
+
+    old = folder.checkpoints(copied("old"))[-1]
+    if rank == 1:
+        shutil.rmtree(old)
+    seen["old copy"] = resumed("old 0", "old 1")
+
+    fit(trainer, batches[:6], listeners=[jaxgrad.Checkpoint(root / f"other {rank}", shared=False)])
+    seen["another run"] = outcome(lambda: resumed("disk 0", "other 1"))
+    with jaxgrad.Checkpoint(root / f"small {rank}", shared=False) as checkpoint:
+        checkpoint.save(1, checkpoint.resume([7.0])[0])
+    joined = jaxgrad.Checkpoint((copied("own"), root / "small 1")[rank], every=1, keep=1, shared=False)
+    seen["another model"] = int(fit(trainer, batches[:6], listeners=[joined]).step)
 
     # The first machine is away for one save, and then comes back.
     ahead = jaxgrad.Checkpoint(root / ("new", "disk 1")[rank], shared=False)

@@ -19,7 +19,7 @@ PROGRAM = """
     import sys
     from pathlib import Path
     from gcp_storage_emulator.server import create_server
-    from safetensors.numpy import load_file
+    from safetensors.numpy import load, load_file
     import jaxgrad
     from jaxgrad._train import folder
     from tests.train.problem import assert_close, dense_sgd, fit, loss_fn, make_batches, reference
@@ -29,6 +29,9 @@ PROGRAM = """
         fit(trainer, batches, steps=2, listeners=[jaxgrad.Checkpoint("gs://bucket/run", keep=1)])
         fit(trainer, [batches[2]] * 3, listeners=[jaxgrad.Checkpoint(Path("gs://bucket/run"), keep=1)])
         assert_close(load_file(jaxgrad.export("gs://bucket/run", sys.argv[1])), reference(batches)[0])
+        url = jaxgrad.export("gs://bucket/run", "gs://bucket/out/model.safetensors")
+        assert_close(load(url.read_bytes()), reference(batches)[0])
+        assert not Path("gs:").exists()
         print(*folder.as_path("gs://bucket/run").iterdir())
 """
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxgrad
-from jaxgrad._train.folder import FORMAT_VERSION
+from jaxgrad._train.folder import FORMAT_VERSION, begin, commit, read_manifest
 from tests.train import make_fixture
 from tests.train.problem import RATE, assert_close, compressed, dense_sgd, initial, loss_fn, make_batches
 
@@ -172,12 +172,33 @@ def test_a_newer_format_is_named_as_such(tmp_path):
 def test_a_half_written_checkpoint_is_never_loaded_and_is_cleared(tmp_path):
     jaxgrad.save(tmp_path, [1])
     second = jaxgrad.save(tmp_path, [2])
-    partial = second.rename(second.with_suffix(".partial"))
+    begin(second, read_manifest(second)["run"]["id"])
     assert jaxgrad.restore(tmp_path, [0]) == [1]
     with pytest.raises(ValueError, match="half-written"):
-        jaxgrad.restore(partial, [0])
+        jaxgrad.restore(second, [0])
     jaxgrad.save(tmp_path, [3])
-    assert not partial.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-000001", "checkpoint-000002"]
+    assert jaxgrad.restore(tmp_path, [0]) == [3]
+
+
+def test_nan_is_saved_and_restored_only_when_asked_for(tmp_path):
+    good, bad = ({"w": jnp.array([1.0, x], jnp.bfloat16), "lowest": np.inf} for x in (2.0, np.nan))
+    jaxgrad.save(tmp_path, good, keep=1)
+    with pytest.raises(FloatingPointError, match=r"state\['w'\] holds NaN"):
+        jaxgrad.save(tmp_path, bad, keep=1)
+    assert len(list(tmp_path.iterdir())) == 1
+    path = jaxgrad.save(tmp_path, bad, keep=1, allow_nonfinite=True)
+    chex.assert_trees_all_equal(jaxgrad.restore(tmp_path, bad), good)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        jaxgrad.restore(path, good)
+    assert np.isnan(jaxgrad.restore(tmp_path, good, allow_nonfinite=True)["w"][1])
+
+    manifest = read_manifest(path)
+    del manifest["finite"]  # As in format 1.
+    begin(path, "")
+    commit(path, manifest)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        jaxgrad.restore(path, good)
 
 
 def test_what_cannot_be_saved_or_found(tmp_path):

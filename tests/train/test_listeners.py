@@ -111,6 +111,7 @@ def test_an_unusable_path_fails_before_training(tmp_path, listener):
         (lambda: jaxgrad.Checkpoint("runs", keep=0), "keep"),
         (lambda: jaxgrad.Checkpoint(""), "local or mounted path"),
         (lambda: jaxgrad.JsonLogger("log", every=2.5), "every"),
+        (lambda: jaxgrad.JsonLogger("gs://bucket/log"), "local or mounted"),
         (lambda: jaxgrad.Evaluation({}), "fn must be"),
         (lambda: jaxgrad.EarlyStopping(mode="lowest"), "mode"),
         (lambda: jaxgrad.EarlyStopping(patience=0), "patience"),

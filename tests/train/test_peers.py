@@ -40,6 +40,8 @@ def test_two_processes_that_differ_or_share_no_disk(tmp_path):
         assert seen["parts"] == [f"part-{rank}"]
         assert seen["swapped"] == [4, everyone[1 - rank]["step 4"]]
         assert seen["cut short"] == seen["damaged"] == [2, seen["step 2"]]
+        assert re.match("ValueError: .*different runs.*at step 6.*at step 4", seen["another run"])
+        assert seen["another model"] == 6
         assert re.match("OSError: .*No space left", seen["full disk"])
         assert seen["pair"] == [7, 7 * rank, 3, 3]
         assert not seen["held up"]
@@ -52,6 +54,11 @@ def test_two_processes_that_differ_or_share_no_disk(tmp_path):
         [5, as_newcomer(second["step 5"])],
         [5, second["step 5"]],
     ]
+    assert [first["old copy"], second["old copy"]] == [
+        [4, first["step 4"]],
+        [4, as_newcomer(first["step 4"])],
+    ]
+    assert [folder.step_of(each) for each in folder.checkpoints(tmp_path / "small 1")] == [1, 6]
     assert not list((tmp_path / "full").iterdir())
     assert len(folder.checkpoints(tmp_path / "own")) == 1
 

@@ -18,7 +18,7 @@ import pytest
 import jaxgrad
 from jaxgrad._train import arrays, folder, meetings, pace, position, writer
 from tests.cluster.support import started
-from tests.train.problem import EachStep, assert_close, dense, fit, initial, loss_fn, make_batches, reference
+from tests.train.problem import EachStep, assert_close, dense, fit, initial, make_batches, reference
 
 
 def saved_steps(root):
@@ -63,12 +63,13 @@ def test_saves_by_minutes(tmp_path, monkeypatch):
     assert saved_steps(tmp_path) == [4, 7]
 
 
-def test_a_diverged_run_says_so_and_keeps_and_resumes_its_last_finite_step(tmp_path):
+def test_a_diverged_run_raises_and_saves_nothing_after_its_last_finite_step(tmp_path):
     batches = make_batches([8] * 12)
     bad = [*batches[:4], {**batches[4], "y": batches[4]["y"] * np.nan}, *batches[5:]]
-    with pytest.warns(RuntimeWarning, match="has diverged") as caught, pytest.raises(FloatingPointError):
-        fit(dense(), bad, listeners=[jaxgrad.Checkpoint(tmp_path, every=2)])
-    assert (len(caught), saved_steps(tmp_path)) == (1, [4, 8, 10, 12])
+    with pytest.raises(FloatingPointError) as caught:
+        fit(dense(), bad, listeners=[jaxgrad.Checkpoint(tmp_path, every=2, keep=1)])
+    assert saved_steps(tmp_path) == [4]
+    assert caught.value.state.step > 4
     state = fit(dense(), batches, listeners=[jaxgrad.Checkpoint(tmp_path, every=100)])
     assert_close(jaxgrad.unreplicate(state.params), reference(batches)[0])
 
@@ -99,14 +100,34 @@ def test_a_run_that_another_listener_stopped_goes_on(tmp_path):
     assert [fit(dense(), make_batches([8] * 9), listeners=listeners).step for _ in range(2)] == [2, 4]
 
 
-@pytest.mark.parametrize("steps", [2, 3])
-def test_another_recipes_checkpoint_gets_a_warning_even_with_no_step_left(tmp_path, steps):
-    fit(dense(), make_batches([8] * 2), listeners=[jaxgrad.Checkpoint(tmp_path)])
-    other = jaxgrad.data_parallel(
-        loss_fn, optax.chain(jaxgrad.share(axis_name="workers"), optax.sgd(0.25)), 4
-    )
-    with pytest.warns(UserWarning, match=r"another recipe.*\[-0.1\] where this one has \[-0.25\]"):
-        fit(other, make_batches([8] * 3), steps=steps, listeners=[jaxgrad.Checkpoint(tmp_path)])
+def test_a_loop_of_ones_own_raises_at_nan_unless_the_leaf_began_so(tmp_path):
+    diverges = pytest.raises(FloatingPointError, match=r"state\['w'\].*by step 2")
+    with diverges, jaxgrad.Checkpoint(tmp_path, every=1) as checkpoint:
+        state, _ = checkpoint.resume({"w": 0.0, "not yet measured": np.nan})
+        for step, w in enumerate([1.0, np.nan], 1):
+            checkpoint.after_step(step, {**state, "w": w})
+    assert jaxgrad.restore(tmp_path, state)["w"] == 1
+
+
+def test_a_fit_for_each_epoch_is_not_resumed_into_another_epochs_batches(tmp_path):
+    grain, batches = pytest.importorskip("grain"), make_batches([8] * 4)
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+
+    def script(*listeners):
+        state = dense().init(initial())
+        for _ in range(3):
+            epoch = grain.MapDataset.source(batches).to_iter_dataset(options)
+            checkpoint = jaxgrad.Checkpoint(tmp_path, every=2, keep=1)
+            state = jaxgrad.fit(dense().step, state, epoch, listeners=[checkpoint, *listeners])
+
+    with pytest.raises(ZeroDivisionError):
+        script(EachStep(lambda report: 1 / (report.step - 10)))
+    with pytest.raises(ValueError, match="all epochs in one iterable"):
+        script()
+    assert saved_steps(tmp_path) == [10]
+    whole = grain.MapDataset.source(batches).repeat(3).to_iter_dataset(options)
+    state = fit(dense(), whole, listeners=[jaxgrad.Checkpoint(tmp_path)])
+    assert_close(jaxgrad.unreplicate(state.params), reference(batches * 3)[0])
 
 
 def test_a_full_disk_stops_the_run_with_its_cause_and_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
@@ -131,7 +152,7 @@ def test_a_second_job_is_refused_and_a_dead_one_leaves_no_lock(tmp_path, monkeyp
             fit(dense(), make_batches([8]), listeners=[jaxgrad.Checkpoint(tmp_path)])
     by_hand = EachStep(lambda report: jaxgrad.save(tmp_path, report.state))
     fit(dense(), make_batches([8] * 2), listeners=[jaxgrad.Checkpoint(tmp_path), by_hand])
-    assert saved_steps(tmp_path) == [1, 2]
+    assert saved_steps(tmp_path) == [1, 2, 2]
 
 
 def test_a_job_that_no_lock_reaches_is_noticed_at_the_next_save(tmp_path, monkeypatch):
@@ -214,6 +235,31 @@ def test_a_shuffled_torchdata_loader_resumes_in_its_order(tmp_path):
 
     run(0, jaxgrad.Checkpoint(tmp_path), EachStep(lambda report: report.step == 2 and report.stop()))
     chex.assert_trees_all_equal(run(1, jaxgrad.Checkpoint(tmp_path)), run(0))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*set_vital.*")
+@pytest.mark.parametrize("saved_at", [3, 5, 7, 10])
+def test_a_loop_over_epochs_resumes_a_loader_even_at_an_epochs_last_batch(tmp_path, saved_at):
+    torch, loaders = pytest.importorskip("torch"), pytest.importorskip("torchdata.stateful_dataloader")
+
+    def run(root, last):
+        torch.manual_seed(0)
+        loader = loaders.StatefulDataLoader(range(5), shuffle=True)
+        with jaxgrad.Checkpoint(root, every=saved_at) as checkpoint:
+            seen, step = checkpoint.resume(np.full(10, -1), batches=loader)
+            for _ in range(step // 5, 2):
+                for batch in loader:
+                    seen[step], step = batch.item(), step + 1
+                    checkpoint.after_step(step, seen)
+                    if step == last:
+                        return None
+        return seen.tolist()
+
+    run(tmp_path / "broken", saved_at)
+    resumed = run(tmp_path / "broken", None)
+    assert resumed == run(tmp_path / "whole", None)
+    assert sorted(resumed) == sorted([*range(5)] * 2)
 
 
 def test_a_position_that_is_not_plain_data_gets_a_warning():
