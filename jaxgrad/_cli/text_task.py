@@ -1,8 +1,11 @@
 """The built-in task: a two-layer transformer that predicts the next byte of a text."""
 
+import errno
+import io
 import json
+import mmap
 import os
-from pathlib import Path
+import tempfile
 from typing import Any
 
 import jax
@@ -20,6 +23,7 @@ _LAYERS = 2
 _EXAMPLE = _CONTEXT + 1
 _MIN_BYTES = 10 * _EXAMPLE
 _MAX_HELD_OUT = 768
+_CHUNK = 2**16
 
 
 def default_text() -> bytes:
@@ -32,35 +36,50 @@ def default_text() -> bytes:
     return "\n\n".join(dict.fromkeys(paragraphs)).encode()
 
 
-def read_text(path: str) -> bytes:
-    """A file's bytes, with UTF-16 and UTF-32 turned into UTF-8 and every line ending into `\\n`."""
+def read_text(path: str) -> mmap.mmap:
+    """A file's bytes, with UTF-16 and UTF-32 turned into UTF-8 and every line ending into `\\n`.
+
+    They lie in a temporary file, so memory holds only the pages that a run reads.
+    """
     try:
-        saved = Path(os.path.expanduser(path)).read_bytes()
-        # The escapes carry the bytes of any other encoding through unchanged.
-        text = saved.decode(json.detect_encoding(saved), "surrogateescape").encode(errors="surrogateescape")
+        with open(os.path.expanduser(path), "rb") as saved, tempfile.TemporaryFile() as copy:
+            # The escapes carry the bytes of any other encoding through unchanged.
+            text = io.TextIOWrapper(saved, json.detect_encoding(saved.peek(4)[:4]), "surrogateescape")
+            is_blank = True
+            while chunk := text.read(_CHUNK).encode(errors="surrogateescape"):
+                is_blank = is_blank and chunk.isspace()
+                copy.write(chunk)
+            if is_blank:
+                raise UsageError(f"--text {path!r} is empty")
+            if (size := copy.tell()) < _MIN_BYTES:
+                raise UsageError(f"--text {path!r} is too short: it has {size} bytes and needs {_MIN_BYTES}")
+            copy.flush()
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise UsageError(f"--text {path!r}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
+        room = f" in {tempfile.gettempdir()}, for a copy; set TMPDIR" * (error.errno == errno.ENOSPC)
+        raise UsageError(f"--text {path!r}: {error.strerror}{room}") from error
+    except UnicodeError as error:
         raise UsageError(f"--text {path!r} is damaged, or is not a text: {error}") from error
-    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if not text.strip():
-        raise UsageError(f"--text {path!r} is empty")
-    if len(text) < _MIN_BYTES:
-        raise UsageError(f"--text {path!r} is too short: it has {len(text)} bytes and needs {_MIN_BYTES}")
-    return text
 
 
-def text_task(text: bytes, seed: int) -> Task:
+def text_task(text: bytes | mmap.mmap, seed: int) -> Task:
     """Trains on nine tenths of `text`. The rest is held out in about ten stretches, spread through it."""
-    rows = np.frombuffer(text, np.uint8, len(text) // _EXAMPLE * _EXAMPLE).reshape(-1, _EXAMPLE)
-    is_held_out = np.arange(len(rows)) // max(1, len(rows) // 100) % 10 == 9
-    held_out = rows[is_held_out]
-    chosen = np.linspace(0, len(held_out) - 1, min(len(held_out), _MAX_HELD_OUT)).astype(int)
+    data, rows = np.frombuffer(text, np.uint8), len(text) // _EXAMPLE
+    stretch = max(1, rows // 100)  # In rows. Every tenth stretch is held out.
+    held_out = rows // (10 * stretch) * stretch + max(rows % (10 * stretch) - 9 * stretch, 0)
+    chosen = np.linspace(0, held_out - 1, min(held_out, _MAX_HELD_OUT)).astype(int)
+    chosen += (chosen // stretch + 1) * 9 * stretch
+
+    def train(rng: np.random.Generator, size: int) -> np.ndarray:
+        """Windows that start anywhere in what is left when the held-out stretches are cut out."""
+        places = rng.integers((rows - held_out - 1) * _EXAMPLE + 1, size=(size, 1)) + np.arange(_EXAMPLE)
+        return data[places + places // (9 * stretch * _EXAMPLE) * stretch * _EXAMPLE]
+
     return Task(
         params=_init(np.random.default_rng(seed)),
         loss_fn=_loss,
-        train=np.lib.stride_tricks.sliding_window_view(rows[~is_held_out].ravel(), _EXAMPLE),
-        held_out=held_out[chosen],
+        train=train,
+        held_out=data[: rows * _EXAMPLE].reshape(rows, _EXAMPLE)[chosen],
         batch_size=8,
         learning_rate=1.5e-2,
     )
