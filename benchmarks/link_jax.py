@@ -3,7 +3,6 @@
 import functools
 import json
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from benchmarks import mlp
 def trainer(tx: optax.GradientTransformation) -> Callable[[np.ndarray], Any]:
     """A function that trains on this process's batch, and waits for the result."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("workers",))
-    init, step = jaxgrad.data_parallel(functools.partial(mlp.loss, tanh=jnp.tanh), tx, mesh)
+    init, step = jaxgrad.data_parallel(functools.partial(mlp.loss, tanh=jnp.tanh), tx, mesh, allow_drift=True)
     state = [init(mlp.weights())]
 
     def train(batch: np.ndarray) -> None:
@@ -32,7 +31,6 @@ def trainer(tx: optax.GradientTransformation) -> Callable[[np.ndarray], Any]:
 
 def main(dense_steps: int) -> None:
     jaxgrad.initialize()
-    warnings.filterwarnings("ignore", "tx exchanges nothing")
     pmean = optax.stateless(lambda grads, _: lax.pmean(grads, "workers"))
     steps = {
         "none": (trainer(jaxgrad.rmsprop(mlp.RATE)), 12),

@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         name, task = "Python's help topics", text_task(default_text(), args.seed)
     for recipe in own:
-        recipe.check(task, mesh.size)
+        recipe.check(task, mesh)
     plot_file = flags.writable("--out", Path(args.out, "compare.png"))
     json_file = flags.writable("--out", Path(args.out, "compare.json"))
 

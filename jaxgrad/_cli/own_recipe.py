@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from jaxgrad import _checks
 from jaxgrad._cli.errors import UsageError
 from jaxgrad._cli.task import Task, find_function, users_code
 from jaxgrad._measure.named import AXIS, RECIPES, Recipe
-from jaxgrad._share.axes import exchanged_over
+from jaxgrad._train.data_parallel import data_parallel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,15 +29,13 @@ class OwnRecipe(Recipe):
             _checks.transformation("its result", tx)
         return tx
 
-    def check(self, task: Task, workers: int) -> None:
-        """Traces one update, so that a mistake shows before the other recipes have trained."""
-        tx = self.build(optax.constant_schedule(task.peak_rate(self)), workers)
+    def check(self, task: Task, mesh: Mesh) -> None:
+        """Traces one step, so that a mistake shows before the other recipes have trained."""
+        tx = self.build(optax.constant_schedule(task.peak_rate(self)), mesh.size)
         with users_code("--tx", self.spec):
-            update = jax.make_jaxpr(lambda p: tx.update(p, tx.init(p), p), axis_env=[(AXIS, workers)])
-            if AXIS not in exchanged_over(update(task.params).jaxpr):
-                raise UsageError(
-                    f'its workers exchange nothing: chain it with jaxgrad.share(axis_name="{AXIS}")'
-                )
+            init, step = data_parallel(task.loss_fn, tx, mesh, axis_name=AXIS)
+            batch = task.sample(np.random.default_rng(0), mesh.size * task.batch_size)
+            step.trace(jax.eval_shape(init, task.params), batch)
 
 
 def load_recipes(specs: list[str]) -> list[OwnRecipe]:

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import warnings
 from types import TracebackType
 from typing import Any
 
@@ -39,7 +38,7 @@ def initialize(*, timeout: float = 300, peer_timeout: float | None = None) -> No
         ValueError: The variables are incomplete or contradictory, or there are too few GPUs.
         TimeoutError: The coordinator could not be reached.
         OSError: The coordinator's port is in use.
-        RuntimeError: JAX has already used a device.
+        RuntimeError: JAX has already used a device, or an indexed Kubernetes job lacks `jax[k8s]`.
     """
     if peer_timeout is None:
         text = os.environ.get(peers.TIMEOUT_VARIABLE) or str(peers.DEFAULT_TIMEOUT)
@@ -60,22 +59,17 @@ def initialize(*, timeout: float = 300, peer_timeout: float | None = None) -> No
         watch = peers.Watch(place.rank, _introduce(place), peer_timeout)
         watch.start()
         cache.turn_on(lambda topic, value: service.exchange(topic, place.rank, place.count, value))
-    elif in_tpu_pod(os.environ) or (in_kubernetes_job(os.environ) and _can_ask_kubernetes()):
+    elif in_tpu_pod(os.environ) or in_kubernetes_job(os.environ):
+        if not (in_tpu_pod(os.environ) or importlib.util.find_spec("kubernetes")):
+            raise RuntimeError(
+                "This pod of an indexed Kubernetes job would train alone, because JAX cannot ask for the others: "
+                "pip install 'jax[k8s]'. If it should be alone, set WORLD_SIZE=1."
+            )
         _start(**timeouts)
     else:
         cache.turn_on(lambda topic, value: [value])
         return
     _exit_soon_after_an_exception(watch)
-
-
-def _can_ask_kubernetes() -> bool:
-    if not (found := importlib.util.find_spec("kubernetes")):
-        warnings.warn(
-            "This pod of an indexed Kubernetes job trains alone, because JAX cannot ask for the others: "
-            "pip install 'jax[k8s]'. If it should be alone, set WORLD_SIZE=1.",
-            stacklevel=3,
-        )
-    return bool(found)
 
 
 def _connect(place: Place, timeout: float, timeouts: dict[str, int]) -> None:

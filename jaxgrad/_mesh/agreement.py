@@ -17,6 +17,7 @@ GRADIENT = object()  # It depends on a gradient,
 EXCHANGED = object()  # and on one that has been exchanged.
 STALLS = object()  # It comes of an exchange that only some workers may enter.
 _ROOM = object()  # See `conditional.spare`.
+_FINITE_ALIKE = object()  # See `wrappers.finite_on_all_or_none`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +66,17 @@ def follow(jaxpr: Any, inputs: Sequence[Marks]) -> list[Marks]:
 def _results(equation: Any, inputs: list[Marks]) -> list[Marks]:
     params: Any = equation.params
     kind, count = equation.primitive.name, len(equation.outvars)
-    every = frozenset().union(*inputs) - {_ROOM}
+    every = frozenset().union(*inputs) - {_ROOM, _FINITE_ALIKE}
     inner: list[Any] = list(core.jaxprs_in_params(params))
     if params.get("name") == "gather_by_permutes":
         axes = tuple(follow(inner[0], [frozenset()])[0])  # Those of its permutations.
         return [every - set(axes) | ({EXCHANGED} if GRADIENT in every else set())]
     if params.get("name") == "only_room":
         return [every | {_ROOM}]
+    if params.get("name") == "finite_on_all_or_none":
+        return [every | {_FINITE_ALIKE}] * count
+    if kind == "is_finite" and _FINITE_ALIKE in inputs[0]:
+        return [frozenset()]
     if kind.startswith((*_SAME_FOR_ALL, *EXCHANGES, "axis_index")):
         axes = frozenset(names(params.get("axis_name", params.get("axes"))))
         every |= {EXCHANGED} if GRADIENT in every and kind.startswith(EXCHANGES) else set()

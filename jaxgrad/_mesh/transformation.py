@@ -1,7 +1,6 @@
 """`on_mesh`: a transformation that runs on each worker."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +17,10 @@ from jaxgrad._dtypes import cast_like, is_numeric
 from jaxgrad._kernels import platforms, sharded
 from jaxgrad._kernels.fences import LARGE
 from jaxgrad._kernels.moments import in_place
-from jaxgrad._mesh import agreement, placement, weights, wrappers
+from jaxgrad._mesh import agreement, placement, start, weights, wrappers
 from jaxgrad._mesh.workers import AxisName, Workers, add_axis, drop_axis, hide_constants, show_constants
 from jaxgrad._optimizers import inputs
+from jaxgrad._share import axes
 from jaxgrad._timing.window import open_window
 from jaxgrad._trees import nodes
 
@@ -40,14 +40,20 @@ class OnMeshState(NamedTuple):
 
 
 def on_mesh(
-    tx: optax.GradientTransformation, mesh: Mesh, *, axis_name: AxisName, per_worker_params: bool = False
+    tx: optax.GradientTransformation,
+    mesh: Mesh,
+    *,
+    axis_name: AxisName,
+    per_worker_params: bool = False,
+    allow_drift: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `tx` on each worker of a mesh, under plain `jit`, on the gradients from `value_and_grad`.
 
     Inside `tx` a leaf is one worker's whole array, which the compiler shards over the mesh's other axes. So norms,
     clipping and Muon compute what they would unsharded. Only what `tx` exchanges crosses between workers.
 
-    `update` takes `weight=` as `value_and_grad` does. Every worker gets the whole of any other keyword.
+    `update` takes `weight=` as `value_and_grad` does. A `grad=`, as optax's line searches take, has a worker axis too.
+    Every worker gets the whole of any other keyword.
 
     Args:
         tx: A transformation that exchanges over `axis_name`, such as `shared_rmsprop`, or a chain that holds `share`.
@@ -55,6 +61,8 @@ def on_mesh(
         axis_name: The mesh's axis of workers, or a tuple of several.
         per_worker_params: Whether the parameters and the updates have a leading worker axis, from `replicate`. It is
             needed where the workers' parameters differ, as with `local_steps`.
+        allow_drift: Whether such parameters may start apart, or never meet, as a layer that is each worker's own does.
+            Otherwise that is a `ValueError`.
 
     Returns:
         A transformation whose updates are shaped and sharded as the parameters. Its state has a leading worker axis,
@@ -68,19 +76,39 @@ def on_mesh(
         2.0
     """
     _checks.transformation("tx", tx)
-    aligned = inputs.on_any_tree(tx.init, optax.with_extra_args_support(tx).update)
+    workers = Workers.of(mesh, axis_name)
+    if allow_drift and not per_worker_params:
+        raise ValueError("allow_drift needs per_worker_params=True, and parameters from jaxgrad.replicate.")
+    aligned = inputs.on_any_tree(tx.init, wrappers.deciding_together(tx, workers).update)
     # The sharding that an NNX variable names would lack the worker axis.
     inner = optax.GradientTransformationExtraArgs(
         lambda params: inputs.unboxed(tx.init(params)), aligned.update
     )
-    return mapped(inner, Workers.of(mesh, axis_name), per_worker_params)
+    result = mapped(inner, workers, per_worker_params, allow_drift=allow_drift)
+
+    def init(params: Any) -> Any:
+        state = result.init(params)
+        if not allow_drift:
+            start.require_equal(params, workers, per_worker_params)
+        return state
+
+    return optax.GradientTransformationExtraArgs(init, result.update)
 
 
 def mapped(
-    tx: optax.GradientTransformation, workers: Workers, per_worker: bool, *, whole: bool = False
+    tx: optax.GradientTransformation,
+    workers: Workers,
+    per_worker: bool,
+    *,
+    whole: bool = False,
+    allow_drift: bool = False,
+    is_trainer: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`on_mesh`. If nothing is sharded within a worker, `whole` lets all payloads travel as one buffer."""
-    program = _Program(optax.with_extra_args_support(tx), workers, per_worker, whole)
+    """`on_mesh`. If nothing is sharded within a worker, `whole` lets all payloads travel as one buffer.
+
+    A trainer may come to pass `weight=` or `flush=` only at the end of a run, so `tx` must take both from the start.
+    """
+    program = _Program(optax.with_extra_args_support(tx), workers, per_worker, whole, allow_drift, is_trainer)
     run_init, run_update = jax.jit(program.init), jax.jit(program.update)
 
     def init(params: Any) -> Any:
@@ -144,6 +172,8 @@ class _Program:
     workers: Workers
     per_worker: bool
     whole: bool
+    allow_drift: bool
+    is_trainer: bool
 
     def _own(self, params: Any) -> Any:
         return drop_axis(params) if self.per_worker else params
@@ -207,7 +237,8 @@ class _Program:
     def _on_worker(self, grads: Any, state: Any, params: Any, weight: Any, extra: dict[str, Any]) -> Any:
         @jax.jit
         def update(state: Any, own: Any, params: Any, extra: Any) -> Any:
-            updates, new = self.tx.update(own[0], state, params, **own[1], **show_constants(extra))
+            with axes.checked_by_caller():
+                updates, new = self.tx.update(own[0], state, params, **own[1], **show_constants(extra))
             return cast_like(new, state), updates
 
         grads, state, params = drop_axis(grads), in_place(drop_axis(state)), self._own(params)
@@ -226,7 +257,7 @@ class _Program:
         return add_axis(updates) if self.per_worker else updates, add_axis(in_place(new))
 
     def _check(self, jaxpr: Any, arguments: Any, weight_differs: bool, updates: Any) -> None:
-        """Raises if workers with one copy of the parameters would move it apart or hang. With a copy each, warns."""
+        """Raises if the workers would hang, lose a keyword, or end with different parameters."""
         workers, (state, (_, own), _, extra) = self.workers, arguments
         same, differs = frozenset(), frozenset(name for name in workers.names if workers.mesh.shape[name] > 1)
         gradient = differs | {agreement.GRADIENT}
@@ -241,21 +272,24 @@ class _Program:
             for path, each in apart.items()
             if agreement.GRADIENT in each and agreement.EXCHANGED not in each
         ]
-        may_flush = show_constants(extra).get("flush", False) is not False
-        if alone:
+        may_flush = self.is_trainer or show_constants(extra).get("flush", False) is not False
+        meant = " If the workers' models are meant to differ, pass allow_drift=True." * self.per_worker
+        if alone and not self.allow_drift:
             shown = (
                 "" if len(alone) == len(paths) else f" for {', '.join(alone[:8])}{', ...' * (len(alone) > 8)}"
             )
             message = (
                 f"tx exchanges nothing{shown}, so each worker will train a model of its own. Chain it with "
-                f"jaxgrad.share(axis_name={workers.axis_name!r}), or use jaxgrad.shared_rmsprop."
+                f"jaxgrad.share(axis_name={workers.axis_name!r}), or use jaxgrad.shared_rmsprop.{meant}"
             )
         elif any(agreement.STALLS in each for each in marks):
             message = (
                 "In tx, each worker's own gradient decides whether it exchanges, so they will hang once they disagree. "
-                "In place of optax.apply_if_finite or a should_skip_update_fn, use jaxgrad.skip_nonfinite."
+                "Make optax.apply_if_finite the outermost wrapper, or use jaxgrad.skip_nonfinite."
             )
-        elif fault := wrappers.fault(state, has_weights=weight_differs, may_flush=may_flush):
+        elif fault := wrappers.fault(
+            state, has_weights=self.is_trainer or weight_differs, may_flush=may_flush
+        ):
             message = fault
         elif apart and not self.per_worker:
             message = (
@@ -264,10 +298,16 @@ class _Program:
                 "local_steps, make them by jaxgrad.replicate and pass per_worker_params=True to on_mesh and "
                 "value_and_grad."
             )
-        elif apart and any(nodes(state, CompressorState)) and open_window(state) is None:
-            message = f"tx gives each worker its own update of {next(iter(apart))}, so they drift apart. {_WRAPPERS}"
+        elif (
+            apart
+            and not self.allow_drift
+            and any(nodes(state, CompressorState))
+            and open_window(state) is None
+        ):
+            message = (
+                f"tx gives each worker its own update of {next(iter(apart))}, so they drift apart. "
+                f"{_WRAPPERS}{meant}"
+            )
         else:
             return
-        if not self.per_worker:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
+        raise ValueError(message)

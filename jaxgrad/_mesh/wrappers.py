@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
+from jax import lax
 from optax import contrib
 
 from jaxgrad._compress.state import CompressorState
+from jaxgrad._mesh.workers import Workers
 from jaxgrad._share.delay import DelayState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
 from jaxgrad._trees import nodes
@@ -15,6 +19,30 @@ _DROP_KEYWORDS = {
     contrib.SplitRealAndImaginaryState: "optax.contrib.split_real_and_imaginary",
 }
 _FLUSHED = AccumulateState, LocalStepsState, DelayState
+
+
+def deciding_together(
+    tx: optax.GradientTransformation, workers: Workers
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`. If it is an `optax.apply_if_finite`, one worker's NaN makes all skip the step."""
+    inner = optax.with_extra_args_support(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if isinstance(state, optax.ApplyIfFiniteState) and workers.count > 1:
+            updates = finite_on_all_or_none(updates, workers.names)
+        return inner.update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+@jax.jit(static_argnums=1)
+def finite_on_all_or_none(grads: Any, axis_names: tuple[str, ...]) -> Any:
+    """The gradients, or only NaN if any worker has a NaN or inf. `agreement` knows this by its name."""
+    is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(grads)]).all()
+    all_are = lax.pmin(is_finite.astype(jnp.int32), axis_names) == 1
+    return jax.tree.map(
+        lambda x: jnp.where(all_are, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.inexact) else x, grads
+    )
 
 
 def _moves_apart(node: Any) -> bool:

@@ -1,7 +1,10 @@
 """The workers' axis: its size, its collectives, and mistakes in its use."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Hashable, Iterable
+import traceback
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +16,7 @@ from jaxgrad._dtypes import is_numeric
 from jaxgrad._kernels.varying import varying_axes
 
 EXCHANGES = ("psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute")
+_is_checked = contextvars.ContextVar("is_checked", default=False)
 
 
 def names(axis_name: Hashable) -> tuple[Hashable, ...]:
@@ -43,7 +47,9 @@ def all_gather(x: Array, axis_name: Hashable) -> Array:
 
 
 def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict[str, Any]) -> None:
-    """Raises if `shard_map` shows that every worker holds the same updates."""
+    """Raises if `shard_map` shows that every worker holds the same updates, or if only some might get here."""
+    axis_names = tuple(axis_names)
+    require_all_enter(axis_names)
     weight = extra.get("weight")
     if isinstance(weight, int | float) and weight == 0:
         return  # The input is ignored, as in a call that only flushes.
@@ -57,6 +63,37 @@ def require_per_worker(updates: Any, axis_names: Iterable[Hashable], extra: dict
                 f"respect to jax.lax.pcast(params, {name!r}, to='varying'), or give the parameters a worker "
                 "axis with jaxgrad.replicate."
             )
+
+
+def require_all_enter(axis_names: tuple[Hashable, ...]) -> None:
+    """Raises within a wrapper of optax's that asks each worker's own gradient whether to call what it wraps.
+
+    JAX does not tell a function that it is traced as a branch, so this looks at who called it.
+    """
+    if _is_checked.get() or math.prod(map(worker_count, axis_names)) == 1:
+        return
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith("optax."):
+            continue
+        name = frame.f_code.co_qualname
+        if name.startswith("apply_if_finite.") or (
+            name == "MultiSteps.update" and frame.f_locals.get("skip_state")
+        ):
+            raise ValueError(
+                f"optax.{name.partition('.')[0]} lets each worker decide alone whether to skip the exchange over "
+                f"{axis_names}, so the others would wait for ever. In its place, use jaxgrad.skip_nonfinite, or put "
+                "it after share in a chain."
+            )
+
+
+@contextlib.contextmanager
+def checked_by_caller() -> Iterator[None]:
+    """Turns `require_all_enter` off, for a caller that reads the traced function, and so can tell exactly."""
+    token = _is_checked.set(True)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
 
 
 def holds_collective(jaxpr: Any) -> bool:

@@ -84,6 +84,7 @@ def skip_nonfinite(
         skip = jnp.any(jnp.array([jnp.any(x) for x in [*_faults((counted, out)), *fresh]], bool))
         if axis_name is not None:
             axes.worker_count(axis_name)
+            axes.require_all_enter(axes.names(axis_name))
             skip = lax.pmax(vary_like(skip.astype(jnp.int32), lax.axis_index(axis_name)), axis_name) == 1
         skipped = jnp.where(skip, optax.safe_increment(state.skipped), state.skipped)
         return or_zeros(~skip, out), SkipNonfiniteState(skipped, select(skip, state.inner, inner_state))

@@ -17,6 +17,7 @@ from jaxgrad._mesh.gradient import Gradient
 from jaxgrad._mesh.modules import require_parameters
 from jaxgrad._mesh.transformation import OnMeshState, mapped
 from jaxgrad._mesh.workers import Workers, is_key
+from jaxgrad._mesh.wrappers import deciding_together
 from jaxgrad._timing.window import has_window
 from jaxgrad._train.applying import applying
 from jaxgrad._train.batches import Uneven, batch_size
@@ -41,6 +42,7 @@ def data_parallel(
     has_aux: bool = False,
     weight_fn: Callable[[Any], Any] | None = None,
     shard_params: bool = False,
+    allow_drift: bool = False,
 ) -> DataParallel:
     """Builds an `init` and `step` that train one model on many devices, from `value_and_grad` and `on_mesh`.
 
@@ -76,6 +78,8 @@ def data_parallel(
         shard_params: Whether to shard parameters and optimizer state among each worker's devices (FSDP).
             It changes no result. A leaf is split along its first dimension that divides evenly, and stays whole if
             none does.
+        allow_drift: Whether `tx` may leave the workers' parameters apart for good, as a layer that is each worker's
+            own needs. Otherwise that is a `ValueError`, since `unreplicate` keeps only the first worker's.
 
     Returns:
         The named pair `(init, step)`.
@@ -97,7 +101,12 @@ def data_parallel(
         raise ValueError(
             f"shard_params needs a mesh with a second axis, beside {axis_name!r}, to shard over."
         )
-    program = _Program(Objective(loss_fn, has_aux, weight_fn, workers.auto, shard_params), tx, workers)
+    program = _Program(
+        Objective(loss_fn, has_aux, weight_fn, workers.auto, shard_params),
+        deciding_together(tx, workers),
+        workers,
+        allow_drift,
+    )
     return DataParallel(
         program.init, jax.jit(program.step, donate_argnames="state", static_argnames="average")
     )
@@ -108,11 +117,19 @@ class _Program:
     objective: Objective
     tx: optax.GradientTransformation
     workers: Workers
+    allow_drift: bool
 
     def _on_mesh(
         self, tx: optax.GradientTransformation, workers: Workers
     ) -> optax.GradientTransformationExtraArgs:
-        return mapped(tx, workers, per_worker=True, whole=not self.objective.shard_params)
+        return mapped(
+            tx,
+            workers,
+            per_worker=True,
+            whole=not self.objective.shard_params,
+            allow_drift=self.allow_drift,
+            is_trainer=True,
+        )
 
     def init(self, params: Any, *, model_state: Any = None, key: Any = None) -> TrainState:
         """Gives every worker a copy of `params`, `model_state` and `key`, and a fresh optimizer state."""

@@ -126,7 +126,7 @@ def test_an_own_transformation_runs_beside_the_best_dense_recipe(capsys):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("alone", "exchange nothing.*jaxgrad.share"),
+        ("alone", "exchanges nothing.*jaxgrad.share"),
         ("nothing", "must be an optax transformation"),
         ("dense", "rename the function"),
         ("elsewhere", "NameError.*batch"),

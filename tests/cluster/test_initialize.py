@@ -68,7 +68,7 @@ def test_a_tpu_pod_is_left_to_jax(jax_initialize, variables, pod):
 def test_a_kubernetes_job_is_left_to_jax_unless_a_launcher_speaks(jax_initialize, monkeypatch):
     os.environ.update(KUBERNETES_SERVICE_HOST="127.0.0.1", JOB_COMPLETION_INDEX="1", JAXGRAD_PEER_TIMEOUT="8")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.warns(UserWarning, match=r"trains alone.*jax\[k8s\]"):
+    with pytest.raises(RuntimeError, match=r"train alone.*jax\[k8s\]"):
         jaxgrad.initialize()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
     jaxgrad.initialize()

@@ -82,7 +82,6 @@ NEUTRAL = {
     "named_chain": lambda tx: optax.named_chain(("ours", tx)),
     "masked": lambda tx: optax.masked(tx, everywhere(True)),
     "partition": lambda tx: optax.partition({"all": tx, "none": optax.adam(1.0)}, everywhere("all")),
-    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
     "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step >= 0),
     "conditionally_transform": lambda tx: optax.conditionally_transform(tx, lambda step: step >= 0),
     "inject_hyperparams": lambda tx: optax.inject_hyperparams(lambda by: optax.chain(optax.scale(by), tx))(
@@ -91,6 +90,7 @@ NEUTRAL = {
     "reduce_on_plateau": lambda tx: optax.chain(tx, contrib.reduce_on_plateau(patience=1000)),
 }
 WRAPPERS = NEUTRAL | {
+    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "partition_in_two": lambda tx: optax.partition({True: tx, False: tx}, by_rank),
     "flatten": optax.flatten,
@@ -157,6 +157,8 @@ def sample(cells, seed):
 
 
 PAIRS = [*itertools.product(OURS, WRAPPERS, ["around"]), *itertools.product(HOLDERS, WRAPPERS, ["within"])]
+# Around an exchange it needs `on_mesh`, where `tests/mesh/test_apply_if_finite.py` tries it.
+PAIRS = [pair for pair in PAIRS if pair[1:] != ("apply_if_finite", "around") or pair[0] in ALONE]
 
 
 @pytest.mark.parametrize(("ours", "framework"), list(itertools.product(OURS, FRAMEWORKS)))
@@ -199,9 +201,7 @@ def test_the_other_wrappers_train_one_model(ours, wrapper, place):
 
 
 # Around an exchange, these would use each worker's own gradient.
-REFUSED = {"apply_if_finite": "use jaxgrad.skip_nonfinite"} | dict.fromkeys(
-    ["conditionally_transform", "mechanize", "sam"], "goes after share in a chain"
-)
+REFUSED = dict.fromkeys(["conditionally_transform", "mechanize", "sam"], "goes after share in a chain")
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -225,19 +225,17 @@ def test_each_wrapper_inside_on_mesh(wrapper):
         jax.eval_shape(around)
 
 
-@pytest.mark.parametrize(
-    ("ours", "wrapper"), [*(("share", wrapper) for wrapper in REFUSED), ("local_steps", "apply_if_finite")]
-)
-def test_data_parallel_warns_of_what_on_mesh_refuses(ours, wrapper):
-    init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build(ours, wrapper, "around"), 2)
-    with pytest.warns(UserWarning, match=REFUSED[wrapper]):
+@pytest.mark.parametrize("wrapper", REFUSED)
+def test_data_parallel_refuses_what_on_mesh_does(wrapper):
+    init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build("share", wrapper, "around"), 2)
+    with pytest.raises(ValueError, match=REFUSED[wrapper]):
         step.lower(jax.eval_shape(init, jnp.ones(3)), jnp.ones((4, 3)))
 
 
 @pytest.mark.parametrize("ours", ["local_steps", "shared_rmsprop_late"])
-def test_data_parallel_warns_that_workers_never_meet_under_schedule_free(ours):
+def test_data_parallel_refuses_workers_that_never_meet_under_schedule_free(ours):
     init, step = jg.data_parallel(lambda w, x: jnp.sum(x @ w), build(ours, "schedule_free", "around"), 2)
-    with pytest.warns(UserWarning, match="never meet. Put it inside local_steps"):
+    with pytest.raises(ValueError, match=r"never meet\. Put it inside local_steps"):
         step.lower(jax.eval_shape(init, jnp.ones(3)), jnp.ones((4, 3)))
 
 

@@ -130,9 +130,8 @@ def test_multi_steps_gives_the_numbers_of_accumulate_but_exchanges_on_every_call
     assert sent[0] == 2 * sent[1] > 0
 
 
-@pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])
-def test_optax_conditionals_around_share_are_a_type_error_under_shard_map(wrapper):
-    tx = wrapper(share(), 2)
+def test_multi_steps_around_share_is_a_type_error_under_shard_map():
+    tx = optax.MultiSteps(share(), 2)
     with pytest.raises(TypeError, match="cond branches"):
         jax.eval_shape(on_workers(tx.update, WORKERS), *abstract_arguments(tx))
 

@@ -234,8 +234,18 @@ def test_a_leaf_that_is_never_shared(tx, message):
     with pytest.raises(ValueError, match=message):
         step.trace(PARAMS, mapped.init(PARAMS), BATCH)
     init, step = jg.data_parallel(loss_fn, tx, 2)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=f"{message}.*allow_drift=True"):
         step.trace(init(PARAMS), BATCH)
+    init, step = jg.data_parallel(loss_fn, tx, 2, allow_drift=True)
+    step.trace(init(PARAMS), BATCH)
+
+
+def test_workers_that_would_start_from_different_parameters():
+    mesh, tx = make_mesh(workers=2), jg.local_steps(optax.sgd(0.1), 2, **ON_AXIS)
+    params = {**jg.replicate(PARAMS, mesh), "head": place(normal(0, SHAPES, 2)["head"], P(AXIS), mesh)}
+    with pytest.raises(ValueError, match=r"start from different values of params\['head'\]"):
+        jg.on_mesh(tx, mesh, **ON_AXIS, per_worker_params=True).init(params)
+    jg.on_mesh(tx, mesh, **ON_AXIS, per_worker_params=True, allow_drift=True).init(params)
 
 
 def test_a_state_that_only_later_comes_to_differ_is_noticed():

@@ -62,6 +62,10 @@ def main(folder):
     poisoned = jax.tree.map(lambda x: x * np.nan, even) if rank == 1 else even
     seen["nan"] = outcome(lambda: fit(dense, poisoned * 9))
     seen["no batches"] = outcome(lambda: fit(dense, []))
+    on_mesh = jaxgrad.on_mesh(dense_sgd(), mesh, axis_name="workers")
+    whole = jax.NamedSharding(mesh, jax.P())
+    for name, own in {"same start": np.ones(4, "f4"), "own start": np.full(4, rank, "f4")}.items():
+        seen[name] = outcome(lambda own=own: on_mesh.init(jax.make_array_from_process_local_data(whole, own)))
     seen["shapes"] = outcome(lambda: fit(dense, [[np.ones((2, 1 + rank))] * 100]))
     seen["unshared"] = outcome(lambda: jaxgrad.save(folder / f"own {rank}", [1]))
     seen["missing"] = outcome(lambda: jaxgrad.restore(folder / "nothing", [0]))

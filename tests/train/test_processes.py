@@ -35,6 +35,7 @@ def test_three_processes_with_unequal_data(tmp_path):
         assert seen["data"].startswith(f"{prefix}KeyError")
         assert seen["nan"].startswith("FloatingPointError: The run has diverged")
         assert seen["no batches"].startswith("ValueError: Nothing was trained")
+        assert seen["same start"] is None and "start from different values" in seen["own start"]
         assert "may differ only in their number of examples" in seen["shapes"]
         assert seen["unshared"].startswith("ValueError: Process 1 does not see")
         assert seen["missing"].startswith("FileNotFoundError")

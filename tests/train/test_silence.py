@@ -43,14 +43,13 @@ def temporaries(tx):
     def deep(params, x):
         return jnp.sum(jax.tree.reduce(lambda x, w: jnp.tanh(x @ w), params, x))
 
-    init, step = jaxgrad.data_parallel(deep, tx, 2)
+    init, step = jaxgrad.data_parallel(deep, tx, 2, allow_drift=True)
     state = jax.eval_shape(init, [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 8)
     compiled = step.lower(state, jax.ShapeDtypeStruct((4, 1024), jnp.float32)).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**25
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:tx exchanges nothing")
 def test_a_step_does_not_copy_the_moments():
     assert temporaries(optax.adamw(0.1)) <= 1.25  # The gradient. Two moments would be 2.
 
