@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 ARGS ?=
+CONDA ?= micromamba
+MINIO := .venv/minio
+MINIO_PORT ?= 19000
 
-.PHONY: demo test test-all lint docs bench check-device study torch clean
+.PHONY: demo test test-all lint docs bench check-device study torch minio install-minio clean
 
 demo: $(VENV)/.base
 	$(BIN)/jaxgrad compare --recipes dense_adamw,dense_muon,shared_soap $(ARGS)
@@ -40,6 +43,20 @@ study: $(VENV)/.study
 # PyTorch is only a peer: cross-checks in the tests, and the benchmarks.
 torch: $(VENV)/.base
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 torchdata==0.11.0
+
+# A real S3 server on loopback, with the bucket "lab", until Ctrl-C. The islands' tests start their own.
+minio: install-minio
+	mkdir -p $(MINIO)/data/lab
+	@umask 077; secret=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex())'); \
+	echo "export AWS_ENDPOINT_URL=http://127.0.0.1:$(MINIO_PORT) AWS_ALLOW_HTTP=true" > $(MINIO)/env; \
+	echo "export AWS_ACCESS_KEY_ID=jaxgrad AWS_SECRET_ACCESS_KEY=$$secret" >> $(MINIO)/env; \
+	echo "To use s3://lab/NAME, run in another shell: . $(MINIO)/env"; \
+	MINIO_ROOT_USER=jaxgrad MINIO_ROOT_PASSWORD=$$secret MINIO_BROWSER=off MINIO_UPDATE=off \
+	exec $(MINIO)/bin/minio server $(MINIO)/data --address 127.0.0.1:$(MINIO_PORT) --quiet
+
+# CONDA may be micromamba, mamba or conda.
+install-minio:
+	test -x $(MINIO)/bin/minio || $(CONDA) create --quiet --yes --prefix $(abspath $(MINIO)) --override-channels -c conda-forge minio-server
 
 clean:
 	rm -rf .venv .venv-newest .venv-accelerators site device-report.md jaxgrad-compare

@@ -36,6 +36,7 @@ nav:
   - index.md
   - Start:
       - getting-started.md
+      - islands.md
       - sharing.md
   - Guides:
       - choosing.md

@@ -18,6 +18,7 @@ from jaxgrad._compress.schemes.threshold import threshold as threshold
 from jaxgrad._compress.schemes.top_k import top_k as top_k
 from jaxgrad._islands.island import Island as Island
 from jaxgrad._islands.outbox import outbox as outbox
+from jaxgrad._islands.reading import read_model as read_model
 from jaxgrad._measure.health import health as health
 from jaxgrad._measure.payloads import payloads as payloads
 from jaxgrad._measure.plan import plan as plan

@@ -16,7 +16,7 @@ import pytest
 import jaxgrad
 
 PINNED = Path(__file__).with_name("public_api.json")
-COMMANDS = ("compare", "launch", "plan")
+COMMANDS = ("compare", "launch", "plan", "status")
 
 
 def parameters(function):

@@ -14,6 +14,7 @@ _COMMANDS = {
     "export": "write the parameters of a checkpoint as safetensors",
     "launch": "start a script as several processes, with torchrun's flags",
     "plan": "predict which recipe is fastest on a link",
+    "status": "show the members of a run of islands, their speed and their traffic",
 }
 _BAD_INPUT = 2
 _INTERRUPTED = 130

@@ -28,8 +28,6 @@ class Background:
 
     Attributes:
         error: What stopped one of them.
-        has_read: Is set when a round of reading has ended. A member sends at most once a round, so that it does not
-            write faster than a link like its own can read.
         outgoing: The messages that are not stored yet.
         seconds_to_store: What the last message took.
     """
@@ -37,7 +35,7 @@ class Background:
     def __init__(self, member: Member, map: Callable[..., Any]) -> None:
         self._member, self._map = member, map
         self.error: BaseException | None = None
-        self.has_read, self.seconds_to_store = True, 0.0
+        self._has_read, self._rounds_behind, self.seconds_to_store = True, 0, 0.0
         self.outgoing: collections.deque[tuple[Message, Any]] = collections.deque()
         self._closed, self._read_now, self._send_now = threading.Event(), threading.Event(), threading.Event()
         self._is_reading, self._failing = False, set()
@@ -57,8 +55,19 @@ class Background:
     def wake_reader(self) -> None:
         self._read_now.set()
 
+    @property
+    def has_read(self) -> bool:
+        """Whether a round of reading has caught up since the last message.
+
+        So a member does not write faster than a link like its own can read, nor from a model that it knows to be old.
+        """
+        return (
+            self._has_read and not self._member.follower.is_behind
+        ) or self._rounds_behind >= _ROUNDS_BEHIND
+
     def post(self, message: Message, finite: Any = True) -> None:
         """Queues a message, whose payload and `finite` the devices may still be computing."""
+        self._has_read, self._rounds_behind = False, 0
         self.outgoing.append((message, finite))
         self._send_now.set()
 
@@ -105,16 +114,19 @@ class Background:
         return thread
 
     def _read(self) -> None:
-        follower, rounds_behind = self._member.follower, 0
+        follower = self._member.follower
         while self._is_reading:
             self._read_now.clear()
-            waiting = len(follower.inbox)
+            has_room = follower.room > 0
             if not self.attempt("read", lambda: follower.poll(time.monotonic(), self._map)):
                 self._closed.wait(_RETRY)
                 continue
-            rounds_behind = rounds_behind + 1 if follower.is_behind else 0
-            self.has_read |= rounds_behind % _ROUNDS_BEHIND == 0
-            if self._is_reading and not (follower.is_behind and len(follower.inbox) > waiting):
+            if not follower.is_behind:
+                self._has_read, self._rounds_behind = True, 0
+            elif has_room:
+                self._rounds_behind += 1
+                continue
+            if self._is_reading:
                 self._read_now.wait(_IDLE)
 
     def _send(self) -> None:

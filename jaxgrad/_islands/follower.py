@@ -54,15 +54,19 @@ class Follower:
         self._next_listing, self._wants_snapshot = -math.inf, False
         self._restart(start)
 
+    @property
+    def room(self) -> int:
+        """The messages that the inbox can still take. A snapshot fills it."""
+        waiting = self.inbox.copy()
+        return 0 if any(isinstance(item, Snapshot) for item in waiting) else self._capacity - len(waiting)
+
     def start_over(self) -> None:
         """Asks for a snapshot and the messages since, because this member's sum is not the bucket's."""
         self._wants_snapshot = True
 
     def poll(self, now: float, map: Map = map, *, thorough: bool = False) -> None:
         """One round of requests to the logs that are due, or if `thorough` to all."""
-        waiting = self.inbox.copy()
-        room = self._capacity - len(waiting)
-        if room <= 0 or any(isinstance(item, Snapshot) for item in waiting):
+        if (room := self.room) <= 0:
             self.is_behind = True
             return
         if thorough or now >= self._next_listing:
@@ -107,7 +111,7 @@ class Follower:
 
     def _list(self, now: float) -> None:
         # In this order, a member whose whole log has been pruned shows in the one or in the other.
-        self._listed = set(filter(messages.MEMBER.fullmatch, self._run.store.children(messages.PREFIX)))
+        self._listed = messages.members(self._run)
         self.catalog = snapshots.read_catalog(self._run, self.catalog)
         self._next_listing = now + _LIST_EVERY
 

@@ -21,6 +21,7 @@ from jaxgrad._islands.processes import Processes
 from jaxgrad._islands.run import open_or_create_run
 from jaxgrad._islands.session import Orders, Session
 from jaxgrad._islands.store import Store
+from jaxgrad._islands.witness import Witness
 
 _SECONDS_TO_LEAVE = (
     10.0  # For flushing, and again for the farewell. Clouds give 30 between SIGTERM and the end.
@@ -29,7 +30,7 @@ _NAME_LENGTH = 64
 
 
 class Island:
-    """Makes this job a member of the run in a bucket or a folder.
+    """Makes this job a member of the run in a bucket or a folder. [The guide](islands.md) has a whole program.
 
     The common model is the first member's start plus every message in the bucket. Members come and go at any time, and
     none waits for another. All processes of a job whose parameters span them make the same calls, and are one member.
@@ -141,7 +142,7 @@ class Island:
         except BaseException:
             self.close()
             raise
-        self._is_member = True
+        self._is_member, self._witness = True, Witness(replica)
         sigterm.hold(self)
         return self._places.put(params, state, replica)
 
@@ -152,11 +153,14 @@ class Island:
 
         Raises:
             FloatingPointError: If this member's update was not finite. None of it was sent.
+            ValueError: If something besides the outbox moves the parameters.
         """
         replica = self._replica("exchange", params, state)
         steps = self._counter.estimate(replica.state.count)
+        self._require_unmoved(replica)
         orders, is_terminated = self._ask(lambda: self._session.exchange(steps))
         replica = self._carry_out(orders, replica)
+        self._witness.after_exchange(replica)
         if is_terminated:
             self._flush(replica, _SECONDS_TO_LEAVE)
             self.close()
@@ -205,6 +209,17 @@ class Island:
     def _require_joined(self, what: str) -> None:
         if self._seed is None:
             raise RuntimeError(f"Call join before {what}.")
+
+    def _require_unmoved(self, replica: Replica) -> None:
+        if not self._witness.is_due:
+            return
+        moved = self._witness.was_moved(replica)
+        if self._processes.decide(lambda: None, moved)[1]:
+            raise ValueError(
+                f"The step moved {self._witness.name!r} otherwise than the outbox said, and the other members would "
+                "never learn of it. Put the outbox last in its chain, add its updates to the parameters unchanged, "
+                "and go on with what join and exchange return."
+            )
 
     def _replica(self, what: str, params: Any, state: Any) -> Replica:
         self._require_joined(what)

@@ -9,7 +9,7 @@ from jaxgrad._islands.follower import Follower
 from jaxgrad._islands.membership import Membership
 from jaxgrad._islands.messages import Message
 from jaxgrad._islands.positions import START, Position, Positions, covers, total
-from jaxgrad._islands.run import Run, new_id
+from jaxgrad._islands.run import Run
 from jaxgrad._islands.snapshots import Manifest, Map, Snapshot
 
 _LOG = logging.getLogger("jaxgrad")
@@ -37,7 +37,7 @@ class Member:
 
     def __init__(self, run: Run, start: Mapping[str, Any], map: Map = map) -> None:
         """Enters the run. `start` is its model, if it has none yet."""
-        self.run, self.name, self._map = run, new_id(), map
+        self.run, self.name, self._map = run, run.new_name(), map
         self.positions: dict[str, Position] = {}
         self.step = self.composed = self.stored = self._held = 0
         self.membership, self._written = Membership(), None
@@ -46,7 +46,7 @@ class Member:
 
     def _found_run(self, start: Mapping[str, Any]) -> Snapshot | None:
         """Writes the first snapshot if there is none, and returns it if it counts."""
-        has_messages = any(map(messages.MEMBER.fullmatch, self.run.store.children(messages.PREFIX)))
+        has_messages = bool(messages.members(self.run))
         if (catalog := snapshots.read_catalog(self.run)).kept:
             return None
         if has_messages:

@@ -10,8 +10,7 @@ from jaxgrad._islands.run import Run
 from jaxgrad._islands.store import Oversized
 
 PREFIX = "log"
-MEMBER = re.compile(r"[0-9a-f]{16}")
-KEY = re.compile(rf"{PREFIX}/({MEMBER.pattern})/([0-9]{{12}})")
+_KEY = re.compile(rf"{PREFIX}/(\w+)/([0-9]{{12}})")
 _LARGEST_GAIN = 16
 
 
@@ -31,6 +30,17 @@ class Message(NamedTuple):
 
 def key(member: str, number: int) -> str:
     return f"{PREFIX}/{member}/{number:012d}"
+
+
+def parse_key(run: Run, key: str) -> tuple[str, int] | None:
+    """The member and the number, if this is the key of one of the run's messages."""
+    found = _KEY.fullmatch(key)
+    return (found[1], int(found[2])) if found and run.owns(found[1]) else None
+
+
+def members(run: Run) -> set[str]:
+    """Those that have a message in the bucket."""
+    return set(filter(run.owns, run.store.children(PREFIX)))
 
 
 def sender_word(member: str) -> int:

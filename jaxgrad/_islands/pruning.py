@@ -12,22 +12,20 @@ def prune(run: Run) -> None:
         return
 
     def is_covered(key: str) -> bool:
-        found = messages.KEY.fullmatch(key)
-        return bool(found) and all(
-            int(found[2]) < each.positions.get(found[1], START).messages for each in kept
-        )
+        found = messages.parse_key(run, key)
+        return bool(found and all(found[1] < each.positions.get(found[0], START).messages for each in kept))
 
     def is_old_manifest(key: str) -> bool:
         found = snapshots.MANIFEST_KEY.fullmatch(key)
         return bool(found and int(found[1]) < kept[-1].number and snapshots.read_manifest(run, int(found[1])))
 
     def is_spare_part(key: str) -> bool:
-        found = snapshots.PART_KEY.fullmatch(key)
-        return bool(found) and int(found[1]) <= kept[0].number and found[2] not in [each.id for each in kept]
+        found = snapshots.parse_part_key(run, key)
+        return bool(found and found[0] <= kept[0].number and found[1] not in [each.id for each in kept])
 
     keys = sorted(entry.key for entry in store.list(snapshots.PREFIX))
     store.delete(list(filter(is_old_manifest, keys)))
     store.delete(list(filter(is_spare_part, keys)))
     store.delete(sorted(filter(is_covered, (entry.key for entry in store.list(messages.PREFIX)))))
-    store.delete_abandoned(messages.PREFIX, messages.KEY.fullmatch)
+    store.delete_abandoned(messages.PREFIX, lambda key: messages.parse_key(run, key))
     store.delete_abandoned(snapshots.PREFIX, is_spare_part)

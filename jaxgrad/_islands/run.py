@@ -1,6 +1,7 @@
 """The object `run`, which says what a run's model is."""
 
 import dataclasses
+import re
 import secrets
 
 from jaxgrad._islands import files
@@ -8,6 +9,7 @@ from jaxgrad._islands.model import ModelSpec
 from jaxgrad._islands.store import Oversized, Store
 
 KEY = "run"
+_SHARED = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +20,16 @@ class Run:
     id: str
     model: ModelSpec
 
+    def new_name(self) -> str:
+        """For a member or a snapshot. It ends as the run's `id` begins, so that its keys show whose they are."""
+        return _new_id()[_SHARED:] + self.id[:_SHARED]
 
-def new_id() -> str:
-    """For a run, a member or a snapshot."""
+    def owns(self, name: str) -> bool:
+        """Whether a name is one that `new_name` gives. Other keys are neither read nor deleted."""
+        return bool(re.fullmatch(r"[0-9a-f]{16}", name)) and name.endswith(self.id[:_SHARED])
+
+
+def _new_id() -> str:
     return secrets.token_hex(8)
 
 
@@ -34,7 +43,7 @@ def open_run(store: Store) -> Run:
 def open_or_create_run(store: Store, model: ModelSpec) -> Run:
     """The run that is there, or a new one. It checks that the store and the model suit it."""
     while (found := _read(store)) is None:
-        store.create(KEY, files.dump_document({"run": new_id(), **model.as_fields()}))
+        store.create(KEY, files.dump_document({"run": _new_id(), **model.as_fields()}))
     run, data = found
     if differences := run.model.differences(model):
         raise ValueError(

@@ -80,7 +80,7 @@ class Session:
         is_due = steps > self._reported and self._credit >= window
         orders = self._orders(send=is_due and background.has_read and len(background.outgoing) < room)
         if orders.sends:
-            self._credit, background.has_read = (self._credit - window) % 1, False
+            self._credit = (self._credit - window) % 1
         background.wake_reader()
         return orders
 

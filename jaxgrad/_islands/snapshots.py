@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgrad._islands import files
-from jaxgrad._islands.messages import MEMBER
 from jaxgrad._islands.positions import Position, Positions
-from jaxgrad._islands.run import Run, new_id
+from jaxgrad._islands.run import Run
 from jaxgrad._islands.store import Oversized
 
 PREFIX = "snapshots"
 MANIFEST_KEY = re.compile(rf"{PREFIX}/([0-9]{{12}})\.json")
-PART_KEY = re.compile(rf"{PREFIX}/([0-9]{{12}})-([0-9a-f]{{16}})/[0-9]{{6}}")
+_PART_KEY = re.compile(rf"{PREFIX}/([0-9]{{12}})-(\w+)/[0-9]{{6}}")
 PART_BYTES = 2**23 - 2**13  # Small enough for one request on a slow link.
 KEPT = 2  # If the newest is damaged, the one before and the messages since still give the whole run.
 _PARTS_AT_ONCE = 4
@@ -63,6 +62,12 @@ def manifest_key(number: int) -> str:
     return f"{PREFIX}/{number:012d}.json"
 
 
+def parse_part_key(run: Run, key: str) -> tuple[int, str] | None:
+    """The snapshot's number and id, if this is the key of a part of one of the run's."""
+    found = _PART_KEY.fullmatch(key)
+    return (int(found[1]), found[2]) if found and run.owns(found[2]) else None
+
+
 def read_catalog(run: Run, known: Catalog | None = None) -> Catalog:
     """Lists the snapshots, and reads the newest unless the listing is that of `known`.
 
@@ -85,10 +90,10 @@ def read_manifest(run: Run, number: int) -> Manifest | None:
     """None if it is gone, damaged or not this run's."""
     try:
         fields = files.load_document(run.store.get(manifest_key(number), files.DOCUMENT_LIMIT) or b"")
-        positions = {member: Position(*values) for member, values in fields["positions"].items()}
+        positions = {member: Position._make(values) for member, values in fields["positions"].items()}
         manifest = Manifest(number, fields["id"], positions, fields["part_bytes"])
         counts = [manifest.part_bytes, *(count for each in positions.values() for count in each[:2])]
-        is_sound = all(map(MEMBER.fullmatch, [manifest.id, *positions])) and all(map(files.is_count, counts))
+        is_sound = all(map(run.owns, [manifest.id, *positions])) and all(map(files.is_count, counts))
         is_own = (fields["run"], fields["number"]) == (run.id, number)
     except (files.Damaged, Oversized, KeyError, TypeError, AttributeError):
         return None
@@ -99,7 +104,10 @@ def write(
     run: Run, number: int, positions: Positions, model: Mapping[str, Any], map: Map = map
 ) -> Manifest | None:
     """Stores a model of NumPy's or JAX's arrays. Returns None if another member's took the number."""
-    manifest, data = Manifest(number, new_id(), positions, PART_BYTES), np.empty(run.model.nbytes, np.uint8)
+    manifest, data = (
+        Manifest(number, run.new_name(), positions, PART_BYTES),
+        np.empty(run.model.nbytes, np.uint8),
+    )
     for name, view in _views(run, data).items():
         view[...] = model[name]
         if not np.isfinite(view).all():

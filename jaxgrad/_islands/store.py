@@ -195,7 +195,11 @@ class Store:
             if self._url:
                 self._clients[scale] = self._obstore.store.from_url(
                     self._url,
-                    client_options={"timeout": datetime.timedelta(seconds=_TIMEOUT * scale)},
+                    client_options={
+                        "timeout": datetime.timedelta(seconds=_TIMEOUT * scale),
+                        # Options that are given replace all those from the environment.
+                        "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true"),
+                    },
                     retry_config={"max_retries": 2},
                 )
             elif self.folder and self.folder.exists():

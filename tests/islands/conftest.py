@@ -1,6 +1,10 @@
+import os
+import uuid
+
 import pytest
 
 from jaxgrad._islands import follower
+from tests.islands import server
 from tests.islands.members import Trainer
 
 
@@ -17,3 +21,27 @@ def join(tmp_path, monkeypatch):
     yield make
     for each in made:
         each.island.close()
+
+
+@pytest.fixture(scope="session")
+def minio_port(tmp_path_factory):
+    with server.minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def proxy(minio_port, monkeypatch):
+    """Sends all `s3://` requests, of this process and its children, through a proxy to MinIO."""
+    with server.Proxy(minio_port) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in server.environment(proxy.server_port).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def url(proxy):
+    """A new run's."""
+    return f"s3://{server.BUCKET}/{uuid.uuid4().hex}"

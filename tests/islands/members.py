@@ -36,7 +36,7 @@ class Trainer:
     """An island with its parameters and state."""
 
     def __init__(self, run, params=None, tx=SGD, **options):
-        self.tx, params = tx, first_params() if params is None else params
+        self.run, self.tx, params = run, tx, first_params() if params is None else params
         self.island = jg.Island(run, **{"compressor": COMPRESSOR, "fewer_bytes": 0, **options})
         self.params, self.state = self.island.join(params, tx.init(params))
 
@@ -53,7 +53,7 @@ class Trainer:
 
 def until(condition, then=lambda: time.sleep(0.01)):
     """The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 90
     while not condition():
         assert time.monotonic() < deadline
         then()

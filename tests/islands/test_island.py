@@ -1,5 +1,6 @@
 """Whole islands, with their threads, in one process."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -12,7 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgrad as jg
-from tests.islands.members import SGD, distance, first_params, step, until
+from jaxgrad._cli.main import main
+from tests.islands.members import COMPRESSOR, SGD, distance, first_params, step, until
 
 pytestmark = pytest.mark.slow
 
@@ -141,3 +143,50 @@ def test_misuse(tmp_path):
     with pytest.raises(ValueError, match="must begin with s3://"):
         jg.Island("ftp://host/run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_step_that_moves_the_parameters_behind_the_outbox_is_refused(join):
+    member = join(tx=optax.chain(SGD, optax.scale(0.5)))
+    with pytest.raises(ValueError, match="Put the outbox last"):
+        member.train()
+
+
+def test_frozen_leaves_and_accumulated_steps(join):
+    masked = optax.partition({True: SGD, False: optax.set_to_zero()}, {"b": False, "w": True})
+    member = join(tx=optax.MultiSteps(masked, 4).gradient_transformation()).train(40)
+    assert member.island.step in (10, 11)
+    np.testing.assert_array_equal(member.finish()["b"], first_params()["b"])
+    assert list(jg.read_model(member.run)[0]) == ["w"]
+
+
+def test_a_long_run_stays_bounded_and_a_member_that_slept_through_it_recovers(join, tmp_path, caplog):
+    active, sleeper = join(), join().train(3)
+    member, sizes = active.island._session.member, []
+
+    def train():
+        active.train()
+        sizes.append((len(jax.live_arrays()), sum(len(names) for *_, names in os.walk(tmp_path))))
+
+    until(lambda: member.composed > 500, train)
+    arrays, objects = np.array(sizes).T
+    assert arrays[-100:].min() <= arrays[:100].max() and objects.max() < 250
+    until(lambda: "loaded a snapshot" in caplog.text and distance(sleeper.params) < 0.01, sleeper.train)
+    with pytest.raises(ValueError, match="like has no such leaf"):
+        jg.read_model(tmp_path, {"w": active.params["w"]})
+    results = finish_together([active, sleeper])
+    chex.assert_trees_all_equal(*results, jg.read_model(tmp_path, results[0])[0])
+    assert distance(results[0]) < 0.1
+
+
+def test_a_reader_sees_the_model_of_a_member_that_left_without_a_snapshot(join, tmp_path, capsys):
+    member = join(fewer_bytes=20).train(40)
+    member.island.close()
+    model, step = jg.read_model(tmp_path, jax.eval_shape(first_params))
+    chex.assert_trees_all_equal(model, jg.read_model(tmp_path, model, compressor=COMPRESSOR)[0])
+    chex.assert_trees_all_close(model, optax.tree.sub(member.params, member.state.unsent), atol=1e-5)
+    assert 25 < step <= 40
+    # The pace allows one message in 2.3 steps, beside the first and the last.
+    assert member.island.traffic["uploaded"] > 0 and 5 < len(list(tmp_path.glob("log/*/*"))) <= 20
+    assert main(["status", str(tmp_path / "nothing")]) == 2
+    assert "There is no run in" in capsys.readouterr().err
+    assert not (tmp_path / "nothing").exists()

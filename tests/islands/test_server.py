@@ -1,0 +1,104 @@
+"""Against a real S3 server."""
+
+import socket
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import chex
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from jaxgrad._islands import background, store
+from jaxgrad._islands.store import Store, StoreError
+from tests.islands import server
+from tests.islands.members import SGD, distance, first_params, until
+from tests.islands.protocol import Plain, exported, keys
+
+pytestmark = pytest.mark.slow
+
+
+def test_eight_race_to_start_and_to_write_a_snapshot(url):
+    with ThreadPoolExecutor(8) as pool:
+        members = list(pool.map(lambda i: Plain(url, start=100 * i).send(1), range(8)))
+        for _ in range(3):
+            list(pool.map(Plain.read, [member.send(1) for member in members]))
+            assert sum(map(bool, pool.map(Plain.snapshot, members))) == 1
+    total = exported(url)
+    assert total[0] % 100 == 32
+    np.testing.assert_array_equal([member.read() for member in members], [total] * 8)
+    assert len(keys(Store(url))) == 1 + 2 * 2 + 8
+
+
+@pytest.mark.parametrize("failure", ["lose the reply", 409, 500, 507, "time out"])
+def test_a_write_that_fails_in_any_way_counts_once(url, proxy, failure, monkeypatch, caplog):
+    monkeypatch.setattr(store, "_TIMEOUT", 1 if failure == "time out" else 30)
+    sender, failures, over = Plain(url), [failure] * (1 if failure == "time out" else 4), threading.Event()
+
+    def rule(method, path):
+        action = failures.pop() if method == "PUT" and failures else None
+        if action == "time out":  # The request arrives after its sender has given up and sent it again.
+            over.wait()
+        return action
+
+    proxy.rule, message = rule, sender.compose(1)
+    while not sender.member.stored:
+        try:
+            sender.member.store(*message)
+        except StoreError as error:
+            assert server.SECRET not in str(error)
+            assert failure != 507 or "the disk is full" in str(error)
+    over.set()
+    assert (sender.send(10).read() == 11).all() and (exported(url) == 11).all()
+    assert not caplog.text
+
+
+def test_training_goes_on_while_the_server_hangs_or_is_down(url, proxy, join, caplog, monkeypatch):
+    monkeypatch.setattr(background, "_RETRY", 0.01)
+    members, answers = [join(url), join(url)], threading.Event()
+    train = lambda: [member.train() for member in members]  # noqa: E731
+    proxy.rule = lambda *_: answers.wait() and 503
+    for _ in range(30):  # If a step waited for the server, this would never end.
+        train()
+    assert all(len(member.island._session._background.outgoing) <= 2 for member in members)
+    answers.set()
+    until(lambda: caplog.text.count("the server answered 503") >= 2, train)
+    proxy.rule = lambda *_: None
+    until(lambda: caplog.text.count("works again") >= 2, train)
+    until(lambda: max(distance(member.params) for member in members) < 0.01, train)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda member: member.finish(), members))
+    chex.assert_trees_all_equal(*results, jg.read_model(url, results[0])[0])
+    assert server.SECRET not in caplog.text and server.KEY not in caplog.text
+
+
+def refusal(url):
+    with pytest.raises(OSError) as caught:
+        jg.Island(url).join(first_params(), SGD.init(first_params()))
+    assert caught.value.__context__ is None
+    text = "".join(traceback.format_exception(caught.value))
+    assert server.KEY not in text and server.SECRET not in text
+    return str(caught.value)
+
+
+def test_a_store_that_cannot_be_used_is_named_without_its_keys(url, proxy, monkeypatch):
+    assert "s3://no-such/run: the bucket does not exist" in refusal("s3://no-such/run")
+    assert "hunter2" not in refusal("s3://me:hunter2@no-such/run?sig=hunter2")
+    for action in ("ignore the condition", 501):
+        proxy.rule = lambda method, _, action=action: action if method == "PUT" else None
+        assert "cannot create an object only if it is absent" in refusal(url)
+    proxy.rule = lambda method, _: 403 if method == "PUT" else None
+    assert "Could not write run" in refusal(url)
+    proxy.rule = lambda *_: None
+    for name, value, cause in [
+        ("AWS_SECRET_ACCESS_KEY", f"not-the-{server.SECRET}", "access was denied. Check the keys"),
+        ("AWS_ALLOW_HTTP", "false", "set AWS_ALLOW_HTTP=true"),
+    ]:
+        with monkeypatch.context() as changed:
+            changed.setenv(name, value)
+            assert cause in refusal(url)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        assert "could not be reached" in refusal(url)
