@@ -82,6 +82,11 @@ def fit(
     _check(step, state, batches, listeners)
     steps = None if steps is None else static_integer("steps", steps, 0)
     prefetch = static_integer("prefetch", prefetch, 1)
+    if balance and "average" not in inspect.signature(step).parameters:
+        raise TypeError(
+            "balance=True times each process's own steps, so a function around step must take the keyword "
+            "average and hand it on."
+        )
     if not isinstance(getattr(state.step, "sharding", None), NamedSharding):
         state, _ = step(state, None, flush=np.False_)  # Changes nothing, but puts it on the step's devices.
 

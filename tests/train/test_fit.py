@@ -308,6 +308,7 @@ def test_a_checkpoint_beyond_the_run_is_an_error(tmp_path):
         ({"listeners": jaxgrad.Listener()}, "a list of"),
         ({"state": initial()}, "TrainState"),
         ({"step": (1, 2)}, "second of"),
+        ({"step": lambda state, batch: None, "balance": True}, "must take the keyword average"),
     ],
 )
 def test_bad_arguments(arguments, message):
