@@ -11,7 +11,7 @@ from jaxgrad._cli.errors import UsageError
 VERSION = "0.1.0"  # The build reads it from here, so a checkout that is not installed knows it too.
 _COMMANDS = {
     "compare": "train one model with and without compression, and compare loss and bytes",
-    "export": "write the parameters of a checkpoint as safetensors",
+    "export": "write the parameters of a checkpoint, or of a run of islands, as safetensors",
     "launch": "start a script as several processes, with torchrun's flags",
     "plan": "predict which recipe is fastest on a link",
     "status": "show the members of a run of islands, their speed and their traffic",

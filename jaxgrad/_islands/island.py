@@ -26,6 +26,7 @@ from jaxgrad._islands.witness import Witness
 _SECONDS_TO_LEAVE = (
     10.0  # For flushing, and again for the farewell. Clouds give 30 between SIGTERM and the end.
 )
+_TIMEOUT = 60
 _NAME_LENGTH = 64
 
 
@@ -161,13 +162,13 @@ class Island:
         orders, is_terminated = self._ask(lambda: self._session.exchange(steps))
         replica = self._carry_out(orders, replica)
         self._witness.after_exchange(replica)
+        params, state = self._places.put(params, state, replica)
         if is_terminated:
-            self._flush(replica, _SECONDS_TO_LEAVE)
-            self.close()
+            self._leave(params, state)
             raise sigterm.exit_status()
-        return self._places.put(params, state, replica)
+        return params, state
 
-    def finish(self, params: Any, state: Any, *, timeout: float = 60) -> Any:
+    def finish(self, params: Any, state: Any, *, timeout: float = _TIMEOUT) -> Any:
         """Sends what is unsent, leaves, and waits for the others to do so. It donates its arguments.
 
         Args:
@@ -179,7 +180,18 @@ class Island:
         Returns:
             The common model. All who finish together get the same bits, which are also the run's last snapshot.
         """
-        timeout = _checks.static_number("timeout", timeout, 0, ends="[]")
+        return self._finish(params, state, _checks.static_number("timeout", timeout, 0, ends="[]"))[0]
+
+    def close(self) -> None:
+        """Leaves the run without sending what is still in the outbox. The end of a `with` block does this."""
+        session, self._session, self._is_member = self._session, None, False
+        try:
+            if session:
+                session.close(_SECONDS_TO_LEAVE)
+        finally:
+            sigterm.release(self)
+
+    def _finish(self, params: Any, state: Any, timeout: float = _TIMEOUT) -> tuple[Any, Any]:
         replica = self._replica("finish", params, state)
         try:
             replica = self._flush(replica, timeout)
@@ -195,16 +207,15 @@ class Island:
             self.close()
         if is_terminated:
             raise sigterm.exit_status()
-        return self._places.put(params, state, replica)[0]
+        return self._places.put(params, state, replica)
 
-    def close(self) -> None:
-        """Leaves the run without sending what is still in the outbox. The end of a `with` block does this."""
-        session, self._session, self._is_member = self._session, None, False
+    def _leave(self, params: Any, state: Any) -> tuple[Any, Any]:
+        """Sends what is unsent, and waits for nobody."""
         try:
-            if session:
-                session.close(_SECONDS_TO_LEAVE)
+            replica = self._flush(self._replica("leaving", params, state), _SECONDS_TO_LEAVE)
         finally:
-            sigterm.release(self)
+            self.close()
+        return self._places.put(params, state, replica)
 
     def _require_joined(self, what: str) -> None:
         if self._seed is None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._islands.reading import read_model
 from jaxgrad._train.folder import as_path, none_found
 from jaxgrad._train.processes import on_first_process
 from jaxgrad._train.replicate import on_host, unreplicate
@@ -54,7 +55,7 @@ def export(
     Args:
         source: A `TrainState` or any other pytree, sharded or not; then all processes call this, and the first writes.
             Or the path of a checkpoint, or of a folder of them for its newest finite one; that needs no model, no
-            optimizer and no other process.
+            optimizer and no other process. Or the folder or URL of a run of islands, for its common model in float32.
         file: Where to write: a path or a `gs://` URL. It is replaced only once the new one is complete.
         subtree: Where the parameters are, such as `"0"` in `(params, opt_state)`, or `""` for everything. By default it
             is `params` if there is such a field or key, or else everything, unless that includes an optimizer's state.
@@ -73,7 +74,14 @@ def export(
     from_disk, target = isinstance(source, str | os.PathLike), as_path(file)
     if best and not from_disk:
         raise ValueError("best=True needs the folder of a run's checkpoints, and not a state.")
-    tree = _of_checkpoint(source, best, allow_nonfinite) if from_disk else _of_state(source)
+    if from_disk and _is_run_of_islands(source):
+        if best:
+            raise ValueError("best=True needs the folder of a run's checkpoints, and not a run of islands.")
+        model, _ = read_model(source)
+        tree, is_nested = _of_state(model), all(name.startswith("params.") for name in model)
+        subtree = subtree if subtree is not None else "params" if is_nested else ""
+    else:
+        tree = _of_checkpoint(source, best, allow_nonfinite) if from_disk else _of_state(source)
     names, leaves = _names(tree.contents, subtree), tree.contents["leaves"]
     per_worker = set(tree.contents["proven_per_worker"])
     has_axis = all(i in per_worker for i in names.values() if leaves[i]["shape"])
@@ -92,6 +100,13 @@ def export(
     else:
         on_first_process(lambda: write_weights(target, tensors))
     return target
+
+
+def _is_run_of_islands(source: str | os.PathLike[str]) -> bool:
+    """Checkpoints lie only in folders and under gs://."""
+    if re.match(r"(?!gs:)\w+://", os.fspath(source)):
+        return True
+    return all((as_path(source) / name).exists() for name in ("run", "snapshots"))
 
 
 def _of_state(state: Any) -> _Tree:

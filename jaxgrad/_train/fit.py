@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxgrad._checks import static_integer
-from jaxgrad._train import position, programs, recipe_note, turns
+from jaxgrad._islands.island import Island
+from jaxgrad._train import as_member, position, programs, recipe_note, turns
 from jaxgrad._train.checkpointing import Checkpoint
 from jaxgrad._train.failures import FailureWatch, Verdict, error_of
 from jaxgrad._train.layout import Metrics, TrainState
@@ -38,6 +39,7 @@ def fit(
     prefetch: int = 4,
     progress: bool = True,
     balance: bool = False,
+    island: Island | None = None,
 ) -> TrainState:
     """Trains on `batches` until they end, `steps` is reached or a listener stops it, then flushes.
 
@@ -69,6 +71,8 @@ def fit(
         progress: Whether the first process shows progress on stderr: a bar, or in a log a line every 30 seconds.
         balance: Whether a slow process sits out as many steps of a window as it must to keep up. It keeps their
             batches for later, and counts by those it trained on. The result then depends on the machines' speeds.
+        island: An `Island` that has not joined yet. `fit` joins, exchanges after every step and finishes, and `steps`
+            is then the `island.step` at which to stop. A function as `batches` may read `island.seed`.
 
     Returns:
         The final state. `unreplicate(state.params)` is the model.
@@ -80,6 +84,8 @@ def fit(
         ValueError: If nothing was trained: there were no batches, or all had weight 0. It has a `state` too.
     """
     _check(step, state, batches, listeners)
+    if island is not None and not isinstance(island, Island):
+        raise TypeError(f"island must be a jaxgrad.Island, got a {type(island).__name__}.")
     steps = None if steps is None else static_integer("steps", steps, 0)
     prefetch = static_integer("prefetch", prefetch, 1)
     if balance and "average" not in inspect.signature(step).parameters:
@@ -91,7 +97,7 @@ def fit(
         state, _ = step(state, None, flush=np.False_)  # Changes nothing, but puts it on the step's devices.
 
     given, signals = int(state.step), HeldSignals()
-    with _Run(step, state, [*listeners, ResidualWatch()], signals) as run:
+    with _Run(step, state, [*listeners, ResidualWatch()], signals, island) as run:
         run.start(steps)
         if steps is not None and run.count > max(steps, given):
             raise ValueError(f"The checkpoint is at step {run.count}, past steps={steps}. Use a new folder.")
@@ -154,7 +160,12 @@ class _Run:
     """The loop's changing parts: the state, the step count, and the reasons to stop."""
 
     def __init__(
-        self, step: Callable[..., Any], state: TrainState, listeners: Sequence[Listener], signals: HeldSignals
+        self,
+        step: Callable[..., Any],
+        state: TrainState,
+        listeners: Sequence[Listener],
+        signals: HeldSignals,
+        island: Island | None,
     ) -> None:
         self.state = state
         self.count = 0
@@ -169,7 +180,7 @@ class _Run:
         self.losses = Losses(self.processes)
         self.has_one_limit = True
         self.sat_out = 0  # The steps for which this process kept its batch back.
-        self._step, self._signals = step, signals
+        self._step, self._signals, self._island = step, signals, island
         # A function of the user's around the step may not hand the keyword on.
         self._keywords = {"average": False} if "average" in inspect.signature(step).parameters else {}
         self._began, self._waited = time.perf_counter(), 0.0
@@ -184,6 +195,8 @@ class _Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._island:
+            self._island.close()
         for checkpoint in self.checkpoints:
             checkpoint._close(wait=not isinstance(error, KeyboardInterrupt), failing=True)
 
@@ -207,9 +220,16 @@ class _Run:
             checkpoint._best.follow(self._listeners)
         self.count, self._position = int(self.state.step), self.resumed.get("position")
         self.sat_out = self.resumed.get("sat_out") or 0
+        if self._island:
+            self.state = as_member.join(self._island, self.state)
+            self._stop |= self._has_run_ended()
         self._watch = FailureWatch(self.count, self.state)
         for stopper, memory in zip(self._stoppers, self.resumed.get("early_stopping", []), strict=False):
             self._stop |= stopper._recall(memory)
+
+    def _has_run_ended(self) -> bool:
+        """Whether the members together have taken the steps."""
+        return self._island is not None and self._last is not None and self._island.step >= self._last
 
     def wants_stop(self) -> bool:
         has_failed = self._listener_error or self._signals.error or self._watch.has_failed
@@ -225,12 +245,18 @@ class _Run:
                 self._check_program(turn, batch)
             began = time.perf_counter()
             self.state, result = self._on_batch(self._step, batch)
+            if self._island:
+                self.state = as_member.exchange(self._island, self.state)
+                self._stop |= self._has_run_ended()
             self._result = self.losses.add(result, began) if self._keywords else result
             self.count += 1
             self.sat_out += own_index in turn.sitting_out
             self.pace.add(result.loss)
             self._watch.after_step(self.count, self.state, result)
-            show(self.count, self._result if self._keywords else result.loss)
+            show(
+                self._island.step if self._island else self.count,
+                self._result if self._keywords else result.loss,
+            )
             report = self._report()
             report._clock, report._is_last = turn.clock, self.count == self._last
             self._notify(report)
@@ -266,6 +292,8 @@ class _Run:
             error, has_diverged = self._failure(no_batches=all(each.needs_batches for each in everyone))
             # If a failed run were saved at its end, the same script would resume there and seem to have worked.
             saves = not (has_diverged or (error and any(each.ran_out or each.stop for each in everyone)))
+        if self._island and not isinstance(error, FloatingPointError):
+            self.state = as_member.leave(self._island, self.state, at_once=bool(signal or error))
         report = self._report()
         report.interrupted = bool(signal or error)
         # The checkpoints go first: a fault in another listener must not cost the run.

@@ -54,3 +54,20 @@ def test_a_sharded_sender_and_a_reader_on_one_device(name):
     decoded, _ = compressor.update(tree, compressor.init(tree)._replace(count=jnp.int32(5)))
     expected = jax.tree.map(lambda x, y: x + 2 * y, tree, decoded)
     chex.assert_trees_all_close(jax.jit(reader.add)(tree, batch), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_default_on_large_pooled_and_complex_leaves(platform):
+    rng, compressor = np.random.default_rng(0), jg.best_of(64, pool=65536)
+    shapes = {"a": (320, 256), "b": (320, 256), "c": (100,), "d": (), "e": (30, 7)}
+    tree = {key: rng.normal(size=shape).astype(np.float32) for key, shape in shapes.items()}
+    tree["e"] = tree["e"] * np.complex64(1 + 2j)
+    _, coder = describe_model(tree, rules_by_name(codecs.rules_for_islands("auto"), tree))
+
+    @jax.jit
+    def less_what_is_sent(tree):
+        payload = jax.tree.map(lambda x: jnp.stack([x, x]), coder.encode(tree, coder.init(), 0, 0)[0])
+        return coder.add(tree, Encoded(payload, np.float32([-2, 1]), *np.zeros((2, 2), np.int32)))
+
+    expected = jax.tree.map(np.subtract, tree, compressor.update(tree, compressor.init(tree))[0])
+    chex.assert_trees_all_close(less_what_is_sent(tree), expected, atol=1e-5)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxgrad as jg
 from jaxgrad._cli.main import main
@@ -58,7 +59,7 @@ def started(run, name):
             process.kill()
 
 
-def test_one_is_killed_one_is_terminated_and_one_goes_on(url, join, capsys, monkeypatch):
+def test_one_is_killed_one_is_terminated_and_one_goes_on(url, join, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(session, "_PATIENCE", 0.5)
     with started(url, "killed") as killed, started(url, "[bold]terminated\x1b") as terminated:
         survivor = join(url, name="survivor")
@@ -75,7 +76,8 @@ def test_one_is_killed_one_is_terminated_and_one_goes_on(url, join, capsys, monk
     assert "[bold]terminated? " in capsys.readouterr().out
     until(lambda: distance(survivor.params) < 0.01, survivor.train)
     result, facts = survivor.finish(), status(url, capsys)
-    model, step = jg.read_model(url)
+    assert main(["export", url, str(tmp_path / "model")]) == 0
+    model, step = safetensors.numpy.load_file(tmp_path / "model"), jg.read_model(url)[1]
     assert facts["step"] == facts["snapshot_step"] == step == survivor.island.step
     np.testing.assert_array_equal(model["w"], result["w"])
 

@@ -1,8 +1,11 @@
 """Against a real S3 server."""
 
+import json
+import os
 import socket
 import threading
 import traceback
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -102,3 +105,27 @@ def test_a_store_that_cannot_be_used_is_named_without_its_keys(url, proxy, monke
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         assert "could not be reached" in refusal(url)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_other_clouds_urls_reach_their_endpoint(scheme, monkeypatch):
+    """A stand-in that refuses everything, since MinIO speaks only S3."""
+    with server.Proxy(None) as stand_in:
+        endpoint, paths = f"http://127.0.0.1:{stand_in.server_port}", []
+        stand_in.rule = lambda _, path: paths.append(path) or 403
+        account = dict.fromkeys(("private_key", "private_key_id", "client_email"), "")
+        for name in [name for name in os.environ if name.startswith(("GOOGLE_", "AZURE_"))]:
+            monkeypatch.delenv(name)
+        for name, value in {
+            **server.environment(stand_in.server_port),
+            "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(
+                {**account, "gcs_base_url": endpoint, "disable_oauth": True}
+            ),
+            "AZURE_STORAGE_ACCOUNT_NAME": "account",
+            "AZURE_STORAGE_SAS_KEY": f"sig={server.SECRET}",
+            "AZURE_STORAGE_ENDPOINT": endpoint,
+        }.items():
+            monkeypatch.setenv(name, value)
+        assert "access was denied" in refusal(f"{scheme}://lab/seven")
+        stand_in.shutdown()
+    assert urllib.parse.unquote(paths[0]).startswith("/lab/seven/run")
