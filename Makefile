@@ -9,10 +9,13 @@ CONDA ?= micromamba
 MINIO := .venv/minio
 MINIO_PORT ?= 19000
 
-.PHONY: demo test test-all lint docs bench check-device study torch minio install-minio clean
+.PHONY: demo demo-islands test test-all lint docs bench check-device study torch minio install-minio clean
 
 demo: $(VENV)/.base
 	$(BIN)/jaxgrad compare --recipes dense_adamw,dense_muon,shared_soap $(ARGS)
+
+demo-islands: $(VENV)/.base
+	$(BIN)/python examples/islands_demo.py $(ARGS)
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -30,7 +33,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build $(ARGS)
 
 # The compilers install into an environment of their own, and need no peer.
-bench: $(if $(filter accelerators soap,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch)
+bench: $(if $(filter accelerators soap,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch) $(if $(filter islands,$(ARGS)),install-minio)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # With the JAX that PYTHON already has. It installs nothing.
@@ -59,7 +62,7 @@ install-minio:
 	test -x $(MINIO)/bin/minio || $(CONDA) create --quiet --yes --prefix $(abspath $(MINIO)) --override-channels -c conda-forge minio-server
 
 clean:
-	rm -rf .venv .venv-newest .venv-accelerators site device-report.md jaxgrad-compare
+	rm -rf .venv .venv-newest .venv-accelerators site device-report.md jaxgrad-compare jaxgrad-islands.png
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxgrad needs Python 3.11 or later: run make with PYTHON=python3.11")'

@@ -34,3 +34,14 @@ def test_the_workers_learn_one_model(name, capsys):
 @pytest.mark.slow
 def test_the_shard_map_step_runs_as_a_script():
     assert_learns(run_python("-Werror", "examples/shard_map_step.py").stdout)
+
+
+@pytest.mark.slow
+def test_the_islands_demo_loses_a_member_gains_one_and_plots(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    importlib.import_module("examples.islands_demo").main(100, plot := tmp_path / "loss.png")
+    output = capsys.readouterr().out
+    assert "C is killed" in output and "D joins" in output
+    losses = [float(loss) for loss in re.findall(r"finished with (\S+)", output)]
+    assert len(losses) == 3 and max(losses) < 4  # It starts at 6.4.
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -8,8 +8,11 @@ from unittest import mock
 
 import nbclient
 import nbformat
+import optax
 import pytest
 
+import jaxgrad
+from examples import island
 from tests.train.problem import run_python
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
@@ -24,10 +27,7 @@ def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_runs_from_top_to_bottom(name, tmp_path):
-    notebook = read(name)
+def printed_by(name, notebook, tmp_path):
     env = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **os.environ, "IPYTHONDIR": str(tmp_path)}
     env.pop("MPLBACKEND", None)
     nbclient.NotebookClient(notebook, timeout=900, startup_timeout=300).execute(cwd=str(tmp_path), env=env)
@@ -38,6 +38,13 @@ def test_runs_from_top_to_bottom(name, tmp_path):
     assert plots > 0
     text = "".join(output.get("text", "") for output in outputs)
     assert "Warning" not in text
+    return text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_runs_from_top_to_bottom(name, tmp_path):
+    text = printed_by(name, read(name), tmp_path)
     if name != "2_compressors":
         runs = {
             run: (float(loss), int(n)) for run, loss, n in re.findall(r"(\w+): loss (\S+),.* (\d+)×", text)
@@ -46,6 +53,21 @@ def test_runs_from_top_to_bottom(name, tmp_path):
             assert runs[run][1] >= 100
             assert runs[run][0] < 1.05 * runs["dense"][0]
         assert all(loss < 0.1 for loss, _ in runs.values())  # It starts at about 0.45, and the noise is 0.04.
+
+
+@pytest.mark.slow
+def test_the_fourth_joins_a_run_of_the_examples_model(tmp_path):
+    params = island.init()
+    with jaxgrad.Island(tmp_path / "run-1") as first:
+        first.join(params, jaxgrad.outbox(optax.identity(), 0.1).init(params))
+    notebook = read(NAMES[3])
+    code_cells(notebook)[1].source = code_cells(notebook)[1].source.replace("STEPS = 6000", "STEPS = 50")
+    own, stored = re.findall(r"loss of (\d\.\d+)", printed_by(NAMES[3], notebook, tmp_path))
+    assert own == stored and float(own) < 4  # It starts at 6.4.
+
+
+def test_the_fourth_has_the_examples_model():
+    assert code_cells(read(NAMES[3]))[2].source in Path(island.__file__).read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -63,9 +85,9 @@ def test_the_first_runs_on_the_one_device_of_a_jax_that_has_started(tmp_path):
     assert "One worker sends nothing" in output and output.count(" 0 bytes a step") == 3
 
 
-def test_all_three_have_no_outputs_and_the_same_first_cell():
+def test_all_four_have_no_outputs_and_the_same_first_cell():
     cells = [code_cells(read(name)) for name in NAMES]
-    assert len(cells) == 3
+    assert len(cells) == 4
     assert len({own[0].source for own in cells}) == 1
     assert not any(cell.outputs or cell.execution_count for own in cells for cell in own)
 
