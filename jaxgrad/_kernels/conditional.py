@@ -55,11 +55,13 @@ def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int | None = 1
     def as_loop(condition: Any, constants: list[Any], arrays: list[Any]) -> list[Any]:
         def once(carry: Any) -> Any:
             # Tied to the carry, or XLA would lift what depends only on the constants out of the loop, collectives too.
-            tied = [lax.optimization_barrier((carry[0], x))[1] for x in constants]
-            return ~carry[0], run(tied, carry[1])
+            # The condition would not do as that tie, since the constants would come to vary over its axes.
+            goes_on, tie, arrays = carry
+            tied = [lax.optimization_barrier((tie, x))[1] for x in constants]
+            return ~goes_on, ~tie, run(tied, arrays)
 
         with jax.named_scope(f"jaxgrad_every_{every}"):
-            return lax.while_loop(lambda carry: carry[0], once, (condition, arrays))[1]
+            return lax.while_loop(lambda carry: carry[0], once, (condition, jnp.array(True), arrays))[2]
 
     as_loop.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
     return whole(as_loop(jnp.asarray(condition, bool), list(traced.consts), start))
