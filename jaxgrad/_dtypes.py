@@ -13,6 +13,12 @@ def is_numeric(leaf: Any) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.number)
 
 
+def is_narrow(leaf: Any) -> bool:
+    """Whether a leaf holds floats of less than 32 bits."""
+    dtype = jax.typeof(leaf).dtype
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def wide_dtype(leaf: Any) -> np.dtype:
     """The leaf's dtype if that is float32 or wider, otherwise float32."""
     dtype = np.dtype(jax.typeof(leaf).dtype)
@@ -53,3 +59,8 @@ def narrow(x: Array, dtype: Any, *, saturate: bool) -> Array:
         x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
     # On GPU, XLA would otherwise drop a cast down and up again, and with it the rounding error we keep.
     return lax.optimization_barrier(x.astype(dtype))
+
+
+def applied(update: Array, param: Array) -> Array:
+    """How far `optax.apply_updates` moves a parameter, once the sum is rounded to its dtype."""
+    return widen(narrow(widen(param) + widen(update), param.dtype, saturate=False)) - widen(param)

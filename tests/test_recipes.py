@@ -60,7 +60,7 @@ def test_converges(make, rate, workers, most):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 5])
-def test_the_default_is_rmsprop_and_best_of_and_either_argument_keeps_top_k(workers, platform):
+def test_the_default_is_rmsprop_and_best_of_and_a_density_makes_it_top_k(workers, platform):
     grads = heavy_tailed(0, 2, workers, 320, 250)
     method = "all_gather" if workers == 2 else "all_to_all"
 
@@ -72,17 +72,12 @@ def test_the_default_is_rmsprop_and_best_of_and_either_argument_keeps_top_k(work
         team = Team(tx, grads[0, 0], workers)
         return [team(g) for g in grads]
 
-    recipe = functools.partial(jg.shared_rmsprop, 0.1, axis_name=AXIS, eps=4.0, weight_decay=0)
-    assert (
-        np.isclose(
-            outputs(recipe()), outputs(by_hand(jg.best_of(64, sum_m=16, sum_gain=1.25))), atol=1e-6
-        ).mean()
-        > 0.9999
-    )
+    recipe = functools.partial(jg.shared_rmsprop, 0.1, axis_name=AXIS, eps=4.0, weight_decay=0, iid=True)
+    best = outputs(by_hand(jg.best_of(64, sum_m=16, sum_gain=1.25)))
+    assert np.isclose(outputs(recipe(bits=1) if workers == 2 else recipe()), best, atol=1e-6).mean() > 0.9999
     if workers == 2:
         exact = outputs(by_hand(jg.top_k(density=0.0175, bits=1)))
-        for given in ({"bits": 1}, {"density": 0.0175}):
-            assert np.isclose(outputs(recipe(**given)), exact, atol=1e-6).mean() > 0.9999
+        assert np.isclose(outputs(recipe(density=0.0175)), exact, atol=1e-6).mean() > 0.9999
 
 
 @pytest.mark.slow
@@ -101,7 +96,7 @@ def test_shared_soap_is_soap_and_best_of(workers, factor):
 def test_shared_soap_in_windows_takes_a_quarter_alone_and_all_together():
     """Under a steady gradient every step of a vector is the rate, which one bit sends exactly."""
     signs = np.sign(heavy_tailed(0, 16))
-    team = Team(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=126, weight_decay=0), 0 * signs, 2)
+    team = Team(jg.shared_soap(0.1, axis_name=AXIS, fewer_bytes=126, iid=True), 0 * signs, 2)
     path = [team.train(np.stack([signs, 3 * signs]))[1] for _ in range(5)]
     np.testing.assert_allclose(path, -0.1 * np.outer([0.25, 0.5, 0.75, 4, 4.25], signs), rtol=1e-4)
 
@@ -180,7 +175,7 @@ def test_a_worker_without_data_keeps_its_statistics_and_the_others_pace():
 
 
 def test_weight_decay_follows_the_schedule_and_is_not_compressed():
-    params, grads = heavy_tailed(0, 200), heavy_tailed(1, 3, 2, 200)
+    params, grads = heavy_tailed(0, 20, 10), heavy_tailed(1, 3, 2, 20, 10)
     plain, decayed = (
         Team(jg.shared_rmsprop(schedule, axis_name=AXIS, weight_decay=decay), params, 2) for decay in (0, 0.5)
     )
@@ -193,7 +188,7 @@ def test_weight_decay_follows_the_schedule_and_is_not_compressed():
 
 @pytest.mark.parametrize(("rate", "extra"), [(0.1, {}), (schedule, {}), (0.1, {"weight": 2.0})])
 def test_weight_decay_keeps_replicated_parameters_replicated(rate, extra):
-    tx, params = jg.shared_rmsprop(rate, axis_name=AXIS), jnp.ones(3)
+    tx, params = jg.shared_rmsprop(rate, axis_name=AXIS, mask=True), jnp.ones(3)
 
     @jax.jit
     @jax.shard_map(mesh=mesh_of(2), in_specs=(jax.P(AXIS), jax.P(AXIS), jax.P()), out_specs=jax.P())
@@ -205,21 +200,89 @@ def test_weight_decay_keeps_replicated_parameters_replicated(rate, extra):
     )
 
 
-def test_weight_decay_needs_the_parameters():
-    tx = jg.shared_rmsprop(0.1, axis_name=AXIS, weight_decay=0.1)
+@pytest.mark.parametrize("given", [{}, {"weight_decay": 0.1}])
+def test_weight_decay_needs_the_parameters(given):
+    tx = jg.shared_rmsprop(0.1, axis_name=AXIS, iid=True, **given)
     with pytest.raises(ValueError, match="needs the parameters"):
-        jax.eval_shape(jax.vmap(lambda g: tx.update(g, tx.init(g)), axis_name=AXIS), jnp.ones((2, 3)))
+        jax.eval_shape(jax.vmap(lambda g: tx.update(g, tx.init(g)), axis_name=AXIS), jnp.ones((2, 3, 3)))
 
 
-def test_the_default_weight_decay_is_left_out_with_a_warning_if_there_are_no_parameters():
-    def first_update(params, **given):
-        tx = jg.shared_rmsprop(0.5, axis_name=AXIS, **given)
-        return jax.vmap(lambda g: tx.update(g, tx.init(g), params)[0], axis_name=AXIS)(jnp.zeros((2, 3)))
+def minimize(tx, params, loss, steps, weights=None):
+    """The first worker's last parameters. `loss` takes them and a random key."""
 
-    np.testing.assert_allclose(first_update(jnp.ones(3)), -0.05)
-    assert not first_update(None, weight_decay=0).any()
-    with pytest.warns(UserWarning, match="weight_decay=0"):
-        assert not first_update(None).any()
+    def run(key, weight):
+        def step(carry, given):
+            (params, state), (key, last) = carry, given
+            extra = {} if weights is None else {"weight": weight}
+            updates, state = tx.update(jax.grad(loss)(params, key), state, params, flush=last, **extra)
+            return (optax.apply_updates(params, updates), state), None
+
+        each_step = jax.random.split(key, steps), jnp.arange(steps) == steps - 1
+        return jax.lax.scan(step, (params, tx.init(params)), each_step)[0][0]
+
+    keys = jax.random.split(jax.random.key(0), 2)
+    return row(jax.jit(jax.vmap(run, axis_name=AXIS))(keys, jnp.array(weights or [1.0, 1.0])))
+
+
+RECIPES = {
+    "shared_rmsprop": jg.shared_rmsprop,
+    "shared_soap": jg.shared_soap,
+    "shared_soap_in_windows": functools.partial(jg.shared_soap, fewer_bytes=1000),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_default_decay_spares_biases_and_leaves_with_no_gradient(name):
+    params = {"bias": jnp.zeros(1), "gain": jnp.ones(4), "idle": jnp.ones((4, 4)), "used": jnp.ones((2, 2))}
+
+    def loss(params, key):
+        noise = jax.random.normal(key, (2, 2))
+        return jnp.sum((params["bias"] - 25 + noise[0, 0]) ** 2) + jnp.sum(params["used"] * noise)
+
+    tx = RECIPES[name](optax.cosine_decay_schedule(0.05, 3000), axis_name=AXIS, iid=True)
+    end = minimize(tx, params | {"used": 100 * params["used"]}, loss, 3000)
+    np.testing.assert_allclose(end["bias"], 25, atol=0.2)
+    np.testing.assert_array_equal(end["gain"], 1)
+    np.testing.assert_array_equal(end["idle"], 1)
+    assert abs(end["used"]).max() < 5
+
+
+TARGET = 0.1 + 0.03 * np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+
+
+def error_left(tx, dtype=jnp.float32, weights=None):
+    """The share of the first error that is left in a linear regression."""
+
+    def loss(w, key):
+        return jnp.mean((jax.random.normal(key, (16, 16)) @ (w.astype("f4") - TARGET)) ** 2)
+
+    end = minimize(tx, jnp.full(TARGET.shape, 0.1, dtype), loss, 1500, weights)
+    return np.linalg.norm(np.asarray(end, "f4") - TARGET) / np.linalg.norm(0.1 - TARGET)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 2])
+def test_unequal_weights_train_windows_as_well_as_equal_ones(delay):
+    rate = optax.cosine_decay_schedule(1e-3, 1500)
+    tx = jg.shared_soap(rate, axis_name=AXIS, fewer_bytes=1000, delay=delay, weight_decay=0)
+    assert error_left(tx, weights=[20.0, 10.0]) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(jg.shared_soap, 4e-4, fewer_bytes=1000),
+        functools.partial(jg.shared_rmsprop, 4e-5),
+        functools.partial(jg.diloco, optax.adam(2e-5), 8, fragments=2, delay=1),
+    ],
+    ids=["shared_soap_in_windows", "shared_rmsprop", "streaming"],
+)
+def test_bfloat16_parameters_round_no_step_away(make):
+    """They lie 0.0005 apart here, which alone leaves half a percent of the error."""
+    tx = make(axis_name=AXIS, iid=True)
+    assert error_left(tx, jnp.bfloat16) < error_left(tx) + 0.015
 
 
 def test_masked_momentum_against_numpy():

@@ -17,9 +17,10 @@ from jaxgrad._compress.schemes.top_k import top_k
 from jaxgrad._measure.traffic import Traffic
 from jaxgrad._optimizers.rmsprop import rmsprop
 from jaxgrad._optimizers.soap import scale_by_soap
+from jaxgrad._optimizers.weight_decay import WEIGHT_DECAY
 from jaxgrad._recipes.diloco import diloco
 from jaxgrad._recipes.muloco import MULOCO_EVERY, muloco
-from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, recipe_method
+from jaxgrad._recipes.own_updates import POOL, recipe_method
 from jaxgrad._recipes.shared_rmsprop import shared_rmsprop
 from jaxgrad._recipes.shared_soap import shared_soap, window_for
 from jaxgrad._share.momentum import share_adam_momentum, share_masked_momentum

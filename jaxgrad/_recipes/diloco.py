@@ -22,6 +22,7 @@ def diloco(
     method: str = "auto",
     fragments: int = _checks.ONE,
     delay: int = _checks.ZERO,
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """DiLoCo: `local_steps` with Nesterov momentum on the workers' mean move.
 
@@ -35,6 +36,7 @@ def diloco(
         method: As for `share`.
         fragments: As for `local_steps`.
         delay: As for `local_steps`.
+        iid: As for `local_steps`.
 
     Returns:
         A `local_steps` transformation. For the mean move `Δ`, it takes `b' = outer_momentum · b + Δ` and moves the
@@ -55,4 +57,5 @@ def diloco(
         method=method,
         fragments=fragments,
         delay=delay,
+        iid=iid,
     )

@@ -35,6 +35,7 @@ def muloco(
     matrices: Any = "auto",
     fragments: int = _checks.ONE,
     delay: int = _checks.ZERO,
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`diloco` with Muon on each worker, and one bit for each entry's move: 1,000× fewer bytes.
 
@@ -55,6 +56,7 @@ def muloco(
             an embedding.
         fragments: As for `local_steps`.
         delay: As for `local_steps`.
+        iid: As for `local_steps`.
 
     Returns:
         `diloco` around `optax.contrib.muon(learning_rate, ns_steps=3, beta=0.9, weight_decay=weight_decay,
@@ -99,4 +101,5 @@ def muloco(
         method="all_to_all",
         fragments=fragments,
         delay=delay,
+        iid=iid,
     )

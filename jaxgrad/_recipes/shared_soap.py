@@ -4,25 +4,20 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._compress.error_feedback import error_feedback
 from jaxgrad._compress.schemes.best_of import best_of
-from jaxgrad._compress.state import CompressorState
-from jaxgrad._optimizers.inputs import on_any_tree
-from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype, scale_by_rate
+from jaxgrad._optimizers.rmsprop import in_wide_dtype, scale_by_rate
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
+from jaxgrad._optimizers.weight_decay import check_weight_decay, decayed
 from jaxgrad._recipes.one_bit import FEWER_BYTES_A_STEP, one_bit
-from jaxgrad._recipes.own_updates import POOL, WEIGHT_DECAY, share_own_updates
+from jaxgrad._recipes.own_updates import POOL, share_own_updates
 from jaxgrad._share import axes
-from jaxgrad._share.delay import check_delay
 from jaxgrad._share.inner import if_weighted
 from jaxgrad._timing.local_steps import local_steps
-from jaxgrad._trees import nodes
 
 _ON_EVERY_STEP: Any = _checks.Default(100)
 # Within a window, a worker takes this part of its own steps. They are mostly noise, which only the mean takes out.
@@ -32,28 +27,6 @@ _OWN_PART = 0.25
 def window_for(fewer_bytes: float) -> int:
     """The steps between two exchanges."""
     return 1 if fewer_bytes == _ON_EVERY_STEP else math.ceil(fewer_bytes / FEWER_BYTES_A_STEP)
-
-
-def _ahead(
-    windows: optax.GradientTransformationExtraArgs, axis_name: Hashable
-) -> optax.GradientTransformationExtraArgs:
-    """On a window's first step, moves a worker's parameters by what its residual will add to the workers' mean.
-
-    Otherwise it would take those steps a second time. That part leaves the residual, and returns in the window's move.
-    """
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        out, state = windows.update(updates, state, params, **extra)
-        share = min(1, 1 / (_OWN_PART * axes.worker_count(axis_name)))
-        part = jnp.where((state.count == 1) & (state.weight > 0), share, 0)
-        (exchange,) = nodes(state, CompressorState)
-        out = jax.tree.map(lambda u, r: u if r is None else u + part * r, out, exchange.residual)
-        less = exchange._replace(residual=jax.tree.map(lambda r: (1 - part) * r, exchange.residual))
-        return out, jax.tree.map(
-            lambda x: less if x is exchange else x, state, is_leaf=lambda x: x is exchange
-        )
-
-    return on_any_tree(windows.init, update)
 
 
 def _enlarged(inner: optax.GradientTransformationExtraArgs, axis_name: Hashable) -> Any:
@@ -81,6 +54,7 @@ def shared_soap(
     block_size: int = BLOCK_SIZE,
     method: str = "auto",
     delay: int = _checks.ZERO,
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The recommended recipe: each worker runs SOAP, and they share the largest entries of its update.
 
@@ -96,12 +70,13 @@ def shared_soap(
         axis_name: The workers' axis.
         fewer_bytes: About how many times fewer than a dense float32 all-reduce sends, from 100.
         weight_decay: As for `shared_rmsprop`: decoupled, and by default 0.1.
-        mask: Which leaves decay, as in `optax.adamw`.
+        mask: As for `shared_rmsprop`. By default biases and gains do not decay.
         matrices: How to read each leaf, as for `scale_by_soap`.
         block_size: As for `scale_by_soap`.
         method: As for `share`, except that `"auto"` moves to `"all_to_all"` above 4 workers, and
             with local steps.
         delay: As for `shared_rmsprop` or, with local steps, as for `local_steps`.
+        iid: As for `shared_rmsprop`.
 
     Returns:
         A transformation whose output is `share` of each worker's `−learning_rate · c · scale_by_soap(g)`, less
@@ -112,26 +87,29 @@ def shared_soap(
     soap = scale_by_soap(block_size=block_size, matrices=matrices)
     every = window_for(_checks.static_number("fewer_bytes", fewer_bytes, _ON_EVERY_STEP))
     if every > 1:
-        shrink = decay_weights(WEIGHT_DECAY if weight_decay is None else weight_decay, mask)
-        windows = local_steps(
+        growth = -check_weight_decay(weight_decay)  # The sign turns with the learning rate's.
+        shrink = optax.stateless(lambda updates, params: decayed(updates, params, growth, mask, matrices))
+        return local_steps(
             in_wide_dtype(optax.chain(soap, shrink, scale_by_rate(learning_rate), optax.scale(_OWN_PART))),
             every,
             axis_name=axis_name,
             compressor=error_feedback(one_bit(matrices)),
             outer=optax.scale(-1 / _OWN_PART),
             method="all_to_all" if method == "auto" else method,
-            delay=check_delay(delay),
+            delay=delay,
+            run_ahead=1 / _OWN_PART,
+            iid=iid,
         )
-        return _ahead(windows, axis_name)
     return share_own_updates(
-        "shared_soap",
         if_weighted(_enlarged(soap, axis_name)),
         learning_rate,
         lambda _: error_feedback(best_of(64, sum_m=16, sum_gain=1.25, pool=POOL)),
         axis_name=axis_name,
         weight_decay=weight_decay,
         mask=mask,
+        matrices=matrices,
         method=method,
         delay=delay,
+        iid=iid,
         elementwise=False,
     )

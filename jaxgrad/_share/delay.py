@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxgrad import _checks
-from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_zeros, widen
+from jaxgrad._dtypes import applied, cast_like, is_numeric, narrow, wide_zeros, widen
 from jaxgrad._kernels.conditional import when
 from jaxgrad._kernels.fences import mark
 from jaxgrad._kernels.moments import in_place
@@ -95,9 +95,7 @@ def run_ahead(out: Any, params: Any, state: DelayState, part: float) -> tuple[An
         update = narrow(
             widen(out) + (jnp.where(jnp.isfinite(wanted), wanted, 0) - lead), out.dtype, saturate=True
         )
-        moved = widen(update)
-        if param is not None:
-            moved = widen(narrow(widen(param) + moved, param.dtype, saturate=False)) - widen(param)
+        moved = widen(update) if param is None else applied(update, param)
         new = lead + (moved - widen(out))
         return in_place((update, jnp.where(jnp.isfinite(new), new, lead).astype(lead.dtype)))
 

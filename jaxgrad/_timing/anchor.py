@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgrad._dtypes import cast_like, narrow, wide_dtype, widen
+from jaxgrad._dtypes import cast_like, wide_dtype, widen
 from jaxgrad._share.sharing import Sharing
 
 
@@ -25,20 +25,9 @@ def is_floating(x: Any) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def start(params: Any, anchor: Any) -> Any:
-    """The anchor as the parameters hold it. Rounding to their dtype is no move of the worker's."""
-    return jax.tree.map(
-        lambda p, a: None if a is None else widen(narrow(a, jax.typeof(p).dtype, saturate=False)),
-        params,
-        anchor,
-    )
-
-
 def moved(params: Any, updates: Any, anchor: Any) -> Any:
     """How far a worker is from the anchor after these updates."""
-    return jax.tree.map(
-        lambda p, u, a: None if a is None else (widen(p) - a) + u, params, updates, start(params, anchor)
-    )
+    return jax.tree.map(lambda p, u, a: None if a is None else (widen(p) - a) + u, params, updates, anchor)
 
 
 @dataclasses.dataclass(frozen=True)

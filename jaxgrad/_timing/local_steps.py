@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor, rules_of
@@ -15,9 +16,11 @@ from jaxgrad._compress.state import CompressorState
 from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype
 from jaxgrad._kernels.conditional import when
 from jaxgrad._share import axes
+from jaxgrad._share.drift import DriftCorrection
 from jaxgrad._share.inner import Call, or_zeros, wrapper
 from jaxgrad._share.sharing import Sharing
 from jaxgrad._share.weights import as_weight, flush_of
+from jaxgrad._timing import offset
 from jaxgrad._timing.anchor import Averaging, Common, is_floating
 from jaxgrad._timing.streaming import Streaming
 from jaxgrad._timing.window import LocalStepsState, check_every, flushes_inner, open_window
@@ -40,9 +43,9 @@ def _anchored(state: LocalStepsState, fresh: Callable[[], LocalStepsState]) -> L
 
     counts = [state.count, *(node.count for node in nodes(state.exchange, CompressorState))]
     is_first = functools.reduce(jnp.maximum, counts) == 0
-    own = state._replace(inner=None)
+    own = state._replace(inner=None, offset=None, drift=None)
     own = when(is_first, lambda old: jax.tree.map_with_path(one, old, fresh()), own, every=0)
-    return own._replace(inner=state.inner)
+    return own._replace(inner=state.inner, offset=state.offset, drift=state.drift)
 
 
 def local_steps(
@@ -56,12 +59,15 @@ def local_steps(
     method: str = "auto",
     fragments: int = _checks.ONE,
     delay: int = _checks.ZERO,
+    run_ahead: ArrayLike | None = None,
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on each worker's own parameters, and every `every` steps brings the workers together.
 
     The workers average how far they moved from an anchor, and the update takes each to the new anchor. So it
     comes last in a chain, and its updates are at least float32. The first anchor is the parameters of the first
-    `update`, which must be the same on all workers. Any later change to them counts as a move. With
+    `update`, which must be the same on all workers. Any later change to them counts as a move, and what
+    bfloat16 parameters round away is kept for later steps. With
     `update(..., weight=w)` each worker counts by its window's total weight. `update(..., flush=True)` ends the
     window early, and must agree across workers.
 
@@ -77,6 +83,11 @@ def local_steps(
             divides the peak bytes by as much. The largest leaves are cut, and `outer` sees each part apart.
         delay: Merges a move so many steps after it was taken, fewer than `every`. The exchange then needs nothing of
             that step's gradient, and each worker keeps the steps that it took meanwhile.
+        run_ahead: Within a window, keeps each worker's parameters ahead by this multiple of its residual over the
+            number of workers, and at most by all of it, so that it does not take those steps a second time. Give
+            `outer`'s rate. It needs `error_feedback` and one fragment, and holds one more copy of the model.
+        iid: True if the data is known to be shuffled among the workers. That leaves out the
+            [correction for different data](different-data.md), and its two copies of the model.
 
     Returns:
         A transformation whose output within a window is `inner`'s. At its end, with `Δ` the mean of the workers'
@@ -103,17 +114,26 @@ def local_steps(
         raise ValueError(
             "average_state sends all of inner's state at once: leave it out, or fragments and delay."
         )
+    if run_ahead is not None:
+        run_ahead = _checks.number("run_ahead", run_ahead, 0)
+        if fragments > 1 or not all(rule.feedback for rule in rules.by_label.values()):
+            raise ValueError("run_ahead needs one residual: use error_feedback, and leave out fragments.")
+    correction = None if iid else DriftCorrection(axis_name, fixed or 1)
 
     def own_state(params: Any) -> Any:
         count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         anchor, *rest = (None, None, streaming.init(params)) if streaming else averaging.init(params)
-        return LocalStepsState(count, weight, anchor, None, *rest)
+        return LocalStepsState(count, weight, anchor, None, *rest, None, None)
 
     def init(params: Any) -> Any:
         arrays = jax.tree.map(
             lambda p: jnp.zeros_like(p) if isinstance(p, jax.ShapeDtypeStruct) else p, params
         )
-        return own_state(arrays)._replace(inner=inner.init(params))
+        return own_state(arrays)._replace(
+            inner=inner.init(params),
+            offset=offset.init(arrays, everywhere=run_ahead is not None),
+            drift=correction and correction.init(arrays),
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
@@ -123,6 +143,13 @@ def local_steps(
         call = Call(
             inner, updates, state.inner, params, extra if given is None else {**extra, "weight": given}
         )
+        flush, cut_short = flush_of(extra), False
+        if correction:
+            updates, drift = correction.correct(updates, state.drift, given, agree_over=call.axis_names)
+            state = state._replace(drift=drift)
+            # A schedule over the windows would run out early.
+            if fixed and not any(nodes((state.outer, state.exchange), optax.ScaleByScheduleState)):
+                cut_short = correction.ends_window(drift, state.count + 1)
         if given is None or (isinstance(extra["weight"], int | float) and extra["weight"] > 0):
             local, inner_state = call.run(updates)
         else:
@@ -135,20 +162,23 @@ def local_steps(
             lambda u, p: jnp.asarray(u, wide_dtype(p)) if is_numeric(u) else u, local, params
         )
         weight = (state.weight + (1 if given is None else given)).astype(jnp.float32)
-        opened, flush = (
-            state._replace(count=state.count + 1, weight=weight, inner=inner_state),
-            flush_of(extra),
-        )
+        opened = state._replace(count=state.count + 1, weight=weight, inner=inner_state)
+        exact = offset.exact_params(params, state.offset)
+        out, new = exchange(local, opened, exact, given, flush | cut_short)
+        lead = None if run_ahead is None else offset.lead(new, run_ahead / axes.worker_count(axis_name))
+        out, new_offset = offset.update(out, params, state.offset, lead)
+        return out, new._replace(offset=new_offset)
+
+    def exchange(local: Any, opened: Any, params: Any, given: Any, flush: Any) -> tuple[Any, LocalStepsState]:
+        """Adds to a worker's own update what the end of a window brings."""
         if streaming:  # Its windows are open until a flush.
-            opened = opened._replace(count=state.count % streaming.every + 1)
-            out, parts = streaming.update(local, state.exchange, params, opened.count, given, flush)
+            count = (opened.count - 1) % streaming.every + 1
+            out, parts = streaming.update(local, opened.exchange, params, count, given, flush)
             weight = jnp.max(jnp.stack([part.weight for part in parts]))
-            return out, opened._replace(
-                count=jnp.where(flush, 0, opened.count), weight=weight, exchange=parts
-            )
+            return out, opened._replace(count=jnp.where(flush, 0, count), weight=weight, exchange=parts)
 
         def close(carry: Any) -> Any:
-            gain, active = sharing.gain(None if given is None else weight)
+            gain, active = sharing.gain(None if given is None else opened.weight)
 
             def meet(carry: Any) -> Any:
                 averaged = cast_like(_average(carry[2], gain, axis_name), carry[2]) if average_state else None
@@ -156,14 +186,15 @@ def local_steps(
 
             return when(active, meet, carry)
 
-        ends = (opened.count >= (every(state.exchange.count) if callable(every) else every)) | flush
+        ends = (opened.count >= (every(opened.exchange.count) if callable(every) else every)) | flush
         before = (
             local,
-            Common(state.anchor, state.outer, state.exchange),
-            inner_state if average_state else None,
+            Common(opened.anchor, opened.outer, opened.exchange),
+            opened.inner if average_state else None,
         )
-        out, (anchor, *rest), averaged = when(ends, close, before, every=fixed)
+        out, common, averaged = when(ends, close, before, every=fixed)
         count, weight = (jnp.where(ends, 0, x) for x in opened[:2])
-        return out, LocalStepsState(count, weight, anchor, averaged if average_state else inner_state, *rest)
+        inner_state = averaged if average_state else opened.inner
+        return out, opened._replace(count=count, weight=weight, inner=inner_state, **common._asdict())
 
     return wrapper(init, update)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxgrad._dtypes import cast_like, widen
 from jaxgrad._kernels.conditional import when
 from jaxgrad._optimizers.matrices import as_parts_of
-from jaxgrad._timing.anchor import Averaging, Common, is_floating, moved, start
+from jaxgrad._timing.anchor import Averaging, Common, is_floating, moved
 from jaxgrad._timing.fragments import Fragment, FragmentSharing, divide
 
 
@@ -121,13 +121,9 @@ class _Step:
 
         def exchange(carry: Any) -> Any:
             move, common = carry
-            before, new = (
-                start(self.fragment.of(self.params), common.anchor),
-                self.averaging.merge(move, common, state.gain),
-            )
-            return cast_like(
-                jax.tree.map(lambda a, b, own: (a - b) - own, new.anchor, before, move), move
-            ), new
+            new = self.averaging.merge(move, common, state.gain)
+            correction = jax.tree.map(lambda a, b, own: (a - b) - own, new.anchor, common.anchor, move)
+            return cast_like(correction, move), new
 
         def correct(updates: Any) -> Any:
             own = jax.tree.map(lambda u, c: u if c is None else u + c, self.fragment.of(updates), correction)

@@ -30,6 +30,10 @@ class LocalStepsState(NamedTuple):
     inner: Any
     outer: Any
     exchange: Any
+    offset: (
+        Any  # How far the parameters are from where the worker's steps took it. None where it is always zero.
+    )
+    drift: Any
 
 
 def check_every(every: Any) -> Any:

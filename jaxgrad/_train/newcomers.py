@@ -6,6 +6,7 @@ import jax
 
 from jaxgrad._compress.state import CompressorState
 from jaxgrad._share.delay import DelayState
+from jaxgrad._share.drift import DriftState
 from jaxgrad._share.momentum import MaskedMomentumState
 from jaxgrad._timing.streaming import FragmentState
 from jaxgrad._timing.window import AccumulateState, LocalStepsState
@@ -18,6 +19,7 @@ _UNSENT = {
     AccumulateState: ("total", "weight"),
     LocalStepsState: ("weight",),
     DelayState: ("pending",),
+    DriftState: ("control", "unsent"),
     FragmentState: ("weight", "move_weight", "gain"),
 }
 

@@ -73,6 +73,13 @@ def by_rank():
     )
 
 
+def top_k_by_all_to_all():
+    """What the release's `shared_rmsprop(bits=1)` sent above four workers, in a state with the same paths."""
+    compressor = feedback(jg.top_k(density=0.022, sum_density=0.06, bits=1, pool=65536))
+    own = optax.chain(jg.scale_by_rmsprop(0.999, 4.0, bias_correction=True), optax.scale(-0.5))
+    return optax.chain(own, all_to_all(compressor), optax.add_decayed_weights(-0.05))
+
+
 def adaptive(**kwargs):
     return jg.threshold(2.0, density=(0.05, 0.15), max_density=0.2, **kwargs)
 
@@ -157,8 +164,8 @@ RECIPES = {
     "shared_rmsprop_dense": Case(lambda: shared_rmsprop(0.5, density=1.0, bits=None), 2),
 }
 LARGE = {
-    "large_shared_rmsprop_1_bit_4": Case(lambda: recipe(0.5, bits=1), large=True),
-    "large_shared_rmsprop_1_bit_6": Case(lambda: recipe(0.5, bits=1), 6, large=True),
+    "large_shared_rmsprop_1_bit_4": Case(lambda: recipe(0.5, density=0.0175), large=True),
+    "large_shared_rmsprop_1_bit_6": Case(top_k_by_all_to_all, 6, large=True),
     "large_top_k": alone(lambda: feedback(jg.top_k(density=0.01)), large=True),
     "large_top_k_blocks": Case(lambda: share(feedback(jg.top_k(4, block_size=1000))), 2, large=True),
     "large_random_k": Case(lambda: share(feedback(jg.random_k(density=0.01))), 2, large=True),

@@ -80,8 +80,8 @@ STREAMING = {"every": 4, "fragments": 2, "delay": 1}
     ("tx", "overlaps"),
     [
         (jg.shared_rmsprop(0.1, axis_name=AXIS), False),
-        (jg.shared_rmsprop(0.1, axis_name=AXIS, delay=1, method="all_to_all"), True),
-        (jg.muloco(0.1, axis_name=AXIS, **STREAMING), True),
+        (jg.shared_rmsprop(0.1, axis_name=AXIS, delay=1, method="all_to_all", iid=True), True),
+        (jg.muloco(0.1, axis_name=AXIS, iid=True, **STREAMING), True),
     ],
 )
 def test_no_collective_waits_for_this_steps_gradient(tx, overlaps):

@@ -7,6 +7,7 @@ step, and run `python -m tests.train.make_fixture`. The files of a checkpoint ar
 from typing import Any
 
 from jaxgrad._train import folder
+from jaxgrad._train.migrations.drift_and_offset import start_drift_and_offset
 from jaxgrad._train.migrations.fragment_labels import relabel_fragments
 from jaxgrad._train.migrations.muloco_roles import muloco_by_role
 from jaxgrad._train.migrations.saved import Saved, Step
@@ -20,6 +21,7 @@ MIGRATIONS: dict[int, tuple[Step, ...]] = {
         muloco_by_role,
         restart_soap_bases,
         relabel_fragments,
+        start_drift_and_offset,
     ),
 }
 

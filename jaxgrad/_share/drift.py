@@ -1,0 +1,162 @@
+"""Control variates, which keep workers with different data from settling on a wrong model.
+
+A worker that scales or steps by itself does not add its gradient linearly to the others'. So the workers come to rest
+where their scaled steps cancel, and not where their gradients do. Each therefore subtracts an estimate of how its
+gradient differs from the mean. The estimates add up to zero, so the mean gradient stays as it is.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgrad._compress.compressor import rules_of
+from jaxgrad._compress.error_feedback import error_feedback
+from jaxgrad._compress.schemes.best_of import best_of
+from jaxgrad._dtypes import cast_like, is_numeric, narrow, wide_zeros, widen
+from jaxgrad._kernels.conditional import when
+from jaxgrad._kernels.moments import bounded
+from jaxgrad._kernels.sharded import specs_of, with_auto_axes
+from jaxgrad._kernels.varying import vary_like
+from jaxgrad._share import axes, heterogeneity
+from jaxgrad._share.sharing import Sharing
+
+# The correlations at which the correction starts, and twice those at which it stops. With windows and between islands
+# it costs much of the link, and the parameters differ, which makes the gradients differ a little on any data.
+_ON, ON_IF_COSTLY = 0.2, 0.6
+# A control variate moves by this part of a corrected gradient, times the cube of the correlation. A small
+# difference takes long to tell from noise, and a large one must be followed closely.
+_RATE = 0.2
+# Rounding, changing weights and workers that leave spoil the sum of zero. That error fades at this part of the rate.
+_LEAK = 0.01
+_WEIGHT_RATE = 0.05
+_LARGEST = 1e15
+
+
+class DriftState(NamedTuple):
+    """State of the correction for different data."""
+
+    correcting: Array  # 1 while the data is found to differ. The same on all workers.
+    control: Any  # What this worker subtracts from its gradient.
+    unsent: Any  # What it will add to that, once the others know of it.
+    mean_weight: Array  # A running mean of its weight.
+    heterogeneity: heterogeneity.HeterogeneityState
+
+
+def rate_for(correlation: Any) -> Any:
+    """The part of a corrected gradient that goes to the control variate."""
+    return _RATE * correlation**3
+
+
+@dataclasses.dataclass(frozen=True)
+class DriftCorrection:
+    """The correction among the workers of an axis, who exchange their updates once in `every` steps."""
+
+    axis_name: Hashable
+    every: int = 1
+
+    def init(self, params: Any) -> DriftState:
+        """The state before the first step."""
+
+        def zeros() -> Any:
+            return jax.tree.map(lambda x: wide_zeros(x) if is_numeric(x) else None, params)
+
+        off, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
+        return DriftState(off, zeros(), zeros(), weight, heterogeneity.init())
+
+    def correct(
+        self,
+        grads: Any,
+        state: DriftState,
+        weight: Array | None,
+        active: Any = True,
+        agree_over: tuple[Hashable, ...] = (),
+    ) -> tuple[Any, DriftState]:
+        """The gradients for this worker's optimizer, and the next state.
+
+        Args:
+            grads: This worker's.
+            state: From before the step.
+            weight: This worker's, if the workers have weights.
+            active: Whether the step counts. It must be the same on all workers.
+            agree_over: Further axes along which all must decide alike.
+        """
+        if axes.worker_count(self.axis_name) == 1:
+            return grads, state
+
+        def run(grads: Any, state: DriftState, weight: Any, active: Any) -> tuple[Any, DriftState]:
+            grads, new = self._correct(grads, state, weight, active, agree_over)
+            return grads, jax.tree.map(vary_like, cast_like(new, state), state)
+
+        return with_auto_axes(run, specs_of((grads, state)), grads, state, weight, jnp.asarray(active))
+
+    def ends_window(self, state: DriftState, place: Array) -> Array:
+        """Whether a window ends early at this step of it. Alone with very different data, a worker soon strays."""
+        return (state.correcting > 0) & (place % max(self.every // 4, 1) == 0)
+
+    def _correct(
+        self, grads: Any, state: DriftState, weight: Any, active: Array, agree_over: tuple[Hashable, ...]
+    ) -> tuple[Any, DriftState]:
+        own_weight = jnp.ones((), jnp.float32) if weight is None else weight.astype(jnp.float32)
+        measured = heterogeneity.update(
+            grads,
+            state.heterogeneity,
+            own_weight,
+            active,
+            axis_name=self.axis_name,
+            agree_over=agree_over,
+            interval=-(-heterogeneity.BLOCK // self.every) * self.every,
+        )
+        noise = heterogeneity.noise_level(grads, axes.worker_count(self.axis_name))
+        on = ON_IF_COSTLY if self.every > 1 else min(max(_ON, 4 * noise), ON_IF_COSTLY)
+        correcting = measured.correlation > jnp.where(state.correcting > 0, on / 2, on)
+        mean_weight = state.mean_weight + _WEIGHT_RATE * active * (own_weight - state.mean_weight)
+        is_due = correcting & (measured.steps % max(2, self.every // 16) == 0)
+
+        def step(carry: Any) -> Any:
+            (grads, control, unsent), rate = carry, rate_for(measured.correlation)
+            grads, unsent = subtract(grads, control, unsent, rate * (own_weight != 0))
+            # The step that ends the correction clears both.
+            kept = (
+                optax.tree.scale(correcting * (1 - _LEAK * rate), control),
+                optax.tree.scale(correcting, unsent),
+            )
+            return grads, *when(
+                is_due, lambda x: self._exchange(*x, None if weight is None else mean_weight), kept
+            )
+
+        runs = active & (correcting | (state.correcting > 0))
+        grads, control, unsent = when(runs, step, (grads, state.control, state.unsent), every=0)
+        return grads, DriftState(correcting.astype(jnp.int32), control, unsent, mean_weight, measured)
+
+    def _exchange(self, control: Any, unsent: Any, weight: Array | None) -> tuple[Any, Any]:
+        """Each worker adds what it has sent, less the mean of what all have."""
+        rules = rules_of(error_feedback(best_of(32)))
+        method = "all_gather" if axes.worker_count(self.axis_name) <= 2 else "all_to_all"
+        sharing = Sharing(lambda _: (rules, method), self.axis_name)
+        gain, _ = sharing.gain(weight)
+        mean, after = sharing.run(unsent, sharing.init(unsent), gain)
+        rest = after.residual
+        if gain is not None:
+            rest = jax.tree.map(lambda r, u: jnp.where(gain > 0, r / gain, u), rest, unsent)
+        return jax.tree.map(lambda c, u, r, m: c + (u - r) - m, control, unsent, rest, mean), rest
+
+
+def subtract(grads: Any, control: Any, unsent: Any, rate: Array) -> tuple[Any, Any]:
+    """The corrected gradients, and their running mean in `unsent`, which so forgets what has waited long."""
+
+    def corrected(g: Any, c: Any) -> Any:
+        return g if c is None else narrow(widen(g) - c, jax.typeof(g).dtype, saturate=True)
+
+    def learned(g: Any, u: Any) -> Any:
+        if u is None:
+            return None
+        new = u + rate * (bounded(widen(g), _LARGEST) - u)
+        return jnp.where(jnp.isfinite(new), new, u)
+
+    grads = jax.tree.map(corrected, grads, control)
+    return grads, jax.tree.map(learned, grads, unsent)
