@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxgrad._dtypes import widen
 from jaxgrad._islands import messages, updates
 from jaxgrad._islands.coder import Coder, Encoded
+from jaxgrad._islands.drift import Control
 from jaxgrad._islands.gain import Weights
 from jaxgrad._islands.names import Replica
 from jaxgrad._islands.outbox import PER_LEAF
@@ -62,7 +63,7 @@ def _replicated(tree: Any) -> NamedSharding | None:
 
 
 class Programs:
-    """All that an island runs on its devices. Each keeps the shardings, and only `send` and `receive` donate."""
+    """All that an island runs on its devices. Each keeps the shardings, and those that take messages donate."""
 
     def __init__(self, coder: Coder, replica: Replica) -> None:
         self._layout = [(x.sharding, x.committed) for x in jax.tree.leaves(replica)]
@@ -80,6 +81,10 @@ class Programs:
             replica, _ = receive(Replica(sent.params, sent.state), arrived, other_steps)
             return replica, (sent.codec_state, sent.message.payload, sent.finite)
 
+        def control(replica: Replica, *given: Any) -> tuple[Replica, Any]:
+            state, codec_state, message = updates.exchange_control(coder, replica.state, *given)
+            return Replica(replica.params, state), (codec_state, message.payload)
+
         def restart(replica: Replica, model: Any) -> tuple[Replica, None]:
             return Replica(*updates.restart(*replica, model)), None
 
@@ -96,6 +101,9 @@ class Programs:
         same = self._shardings
         self._receive = self._compile(receive, (same, None), replica, *arrived, donate=True)
         self._send = self._compile(send, (same, everywhere), replica, *arrived, *own, donate=True)
+        if replica.state.control is not None:
+            given = arrived[0], small(Control(*[number] * 3)), own[0], *own[2:]  # pyright: ignore[reportArgumentType]
+            self._control = self._compile(control, (same, everywhere), replica, *given, donate=True)
         self._restart = self._compile(restart, (same, None), replica, model)
         self._common = self._compile(lambda x: (None, updates.common_model(*x)), (None, self._model), replica)
 
@@ -124,6 +132,13 @@ class Programs:
         """As `receive`, and in the same pass takes a message out. Also returns the codecs' state, it and `finite`."""
         own = jax.tree.map(np.float32, weights), np.int32(sender), np.int32(number)
         return self._send(replica, arrived, np.int32(other_steps), codec_state, *own)
+
+    def control(
+        self, replica: Replica, arrived: Encoded, control: Control, codec_state: Any, sender: int, number: int
+    ) -> tuple[Replica, Any]:
+        """Exchanges up to `ROWS` messages for the control variate. Also returns the codecs' state and a payload."""
+        own = jax.tree.map(np.float32, control), codec_state, np.int32(sender), np.int32(number)
+        return self._control(replica, arrived, *own)
 
     def restart(self, replica: Replica, model: dict[str, Any]) -> Replica:
         """Takes a model from the host or from `common_model`, and drops what is unsent."""

@@ -1,6 +1,7 @@
 """A JAX job as a member of a run."""
 
 import collections
+import functools
 import socket
 import time
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from jaxgrad import _checks
 from jaxgrad._compress.compressor import Compressor
 from jaxgrad._islands import codecs, devices, messages, sigterm
 from jaxgrad._islands.coder import Encoded
-from jaxgrad._islands.counter import StepCounter
+from jaxgrad._islands.counter import SampleReader, StepCounter
+from jaxgrad._islands.drift import Control
 from jaxgrad._islands.gain import Weights
 from jaxgrad._islands.model import describe_model
 from jaxgrad._islands.names import Places, Replica, rules_by_name
@@ -127,7 +129,8 @@ class Island:
             devices.Programs(self._coder, replica),
             StepCounter(replica.state.count),
         )
-        self._codec_state = jax.device_get(self._coder.init())
+        self._codec_state = self._control_codec_state = jax.device_get(self._coder.init())
+        self._samples = SampleReader()
         processes.share(messages.stack(self._model.payload, [], devices.ROWS))  # That compiles too.
         start = processes.gather(self._programs.common_model(replica))
 
@@ -159,7 +162,8 @@ class Island:
         replica = self._replica("exchange", params, state)
         steps = self._counter.estimate(replica.state.count)
         self._require_unmoved(replica)
-        orders, is_terminated = self._ask(lambda: self._session.exchange(steps))
+        sample = self._samples.read(replica.state.sample, steps)
+        orders, is_terminated = self._ask(lambda: self._session.exchange(steps, sample))
         replica = self._carry_out(orders, replica)
         self._witness.after_exchange(replica)
         params, state = self._places.put(params, state, replica)
@@ -240,6 +244,7 @@ class Island:
         if not self._programs.suits(replica):
             self._programs = devices.Programs(self._coder, replica)
             self._codec_state = jax.device_get(self._codec_state)
+            self._control_codec_state = jax.device_get(self._control_codec_state)
         return replica
 
     def _ask(self, choose: Callable[[], Orders]) -> tuple[Orders, bool]:
@@ -265,30 +270,28 @@ class Island:
         )
 
     def _carry_out(self, orders: Orders, replica: Replica) -> Replica:
-        programs, session, rows = self._programs, self._session, devices.ROWS
+        programs, session = self._programs, self._session
         if orders.loads_snapshot:
             replica = programs.restart(replica, self._snapshot())
         if orders.drops_unsent:
             replica = programs.restart(replica, programs.common_model(replica))
-
-        def batch(first: int) -> Encoded:
-            own = session.delivery.messages[first : first + rows] if session else []
-            arrays = messages.stack(self._model.payload, own, rows)
-            return Encoded(*(self._processes.share(arrays) if orders.arrived else arrays))
-
         other_steps = orders.other_steps - self._counter.start
-        *firsts, last = range(0, max(orders.arrived, 1), rows)
-        for first in firsts:
-            replica = programs.receive(replica, batch(first), other_steps)
+        *firsts, last = self._batches(0, orders.arrived)
+        for batch in firsts:
+            replica = programs.receive(replica, batch(), other_steps)
         if orders.sends:
             *weights, number = orders.sends
             replica, (self._codec_state, payload, finite) = programs.send(
-                replica, batch(last), other_steps, self._codec_state, Weights(*weights), self.seed, number
+                replica, last(), other_steps, self._codec_state, Weights(*weights), self.seed, number
             )
             if session:
                 session.post(payload, finite)
         elif orders.arrived or other_steps != self._other_steps:
-            replica = programs.receive(replica, batch(last), other_steps)
+            replica = programs.receive(replica, last(), other_steps)
+        if orders.control:
+            replica = self._exchange_control(
+                orders.control, self._batches(orders.arrived, orders.controls), replica
+            )
         if orders.saves_snapshot:
             model = self._processes.gather(programs.common_model(replica))
             if session:
@@ -296,6 +299,33 @@ class Island:
         if session:
             session.forget_delivery()
         self._other_steps, self._step = other_steps, max(self._step, orders.other_steps + self._counter.steps)
+        return replica
+
+    def _batches(self, start: int, count: int) -> list[Callable[[], Encoded]]:
+        """Functions that stack these of the delivery's messages, a few each. There is always one."""
+
+        def stacked(first: int) -> Encoded:
+            own = self._session.delivery.messages[first : start + count] if self._session else []
+            arrays = messages.stack(self._model.payload, own[: devices.ROWS], devices.ROWS)
+            return Encoded(*(self._processes.share(arrays) if count else arrays))
+
+        return [
+            functools.partial(stacked, first) for first in range(start, start + max(count, 1), devices.ROWS)
+        ]
+
+    def _exchange_control(
+        self, order: Any, batches: list[Callable[[], Encoded]], replica: Replica
+    ) -> Replica:
+        keep, share, rate, number = order
+        for batch in batches:
+            replica, (codec_state, payload) = self._programs.control(
+                replica, batch(), Control(keep, share, rate), self._control_codec_state, self.seed, number
+            )
+            if share:
+                self._control_codec_state = codec_state
+                if self._session:
+                    self._session.post(payload, True)
+            keep, share = 1.0, 0.0
         return replica
 
 

@@ -48,7 +48,7 @@ class Membership:
             self._sent,
             message.is_last,
         )
-        if message.payload:
+        if message.payload and not message.share:
             peer.lateness = max(run_step - message.run_step, 0) / self.size + max(message.steps - 1, 0)
         self._heard_since_sending += 1
 

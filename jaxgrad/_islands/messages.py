@@ -8,10 +8,11 @@ import numpy as np
 from jaxgrad._islands import files
 from jaxgrad._islands.run import Run
 from jaxgrad._islands.store import Oversized
+from jaxgrad._share.heterogeneity import ENTRIES
 
 PREFIX = "log"
 _KEY = re.compile(rf"{PREFIX}/(\w+)/([0-9]{{12}})")
-_LARGEST_GAIN = 16
+_LARGEST_GAIN, _LARGEST_SAMPLE = 16, 1e30
 
 
 class Message(NamedTuple):
@@ -25,6 +26,8 @@ class Message(NamedTuple):
     run_step: int = 0  # The run's, as far as the member had read.
     is_last: bool = False
     report: dict[str, Any] | None = None  # For `jaxgrad status` alone.
+    share: float = 0.0  # If not 0, the payload is for the control variates, and has no gain.
+    sample: list[float] | None = None  # Of the member's gradients, to tell whether the data differs.
     fault: str | None = None  # Why what lies under this key counts as nothing.
 
 
@@ -51,6 +54,7 @@ def sender_word(member: str) -> int:
 def dump(run: Run, message: Message) -> bytes:
     """The bytes of a message."""
     fields = {name: x for name, x in message._asdict().items() if name not in ("payload", "fault")}
+    fields = {name: x for name, x in fields.items() if x or name not in ("share", "sample")}
     return files.dump_tensors({"run": run.id, **fields}, message.payload or {})
 
 
@@ -77,9 +81,27 @@ def from_fields(run: Run, member: str, number: int, fields: Any) -> Message:
         raise files.Damaged("its gain is out of range")
     if not (files.is_count(steps) and files.is_count(run_step)):
         raise files.Damaged("its steps are out of range")
+    share, sample = fields.get("share", 0.0), fields.get("sample")
+    if not (isinstance(share, float) and 0 <= share <= 1 and not (share and gain)):
+        raise files.Damaged("its share is out of range")
+    report = report if type(report) is dict else None
     return Message(
-        member, number, None, gain, steps, run_step, is_last, report if type(report) is dict else None
+        member,
+        number,
+        None,
+        gain,
+        steps,
+        run_step,
+        is_last,
+        report,
+        share,
+        sample if _is_sample(sample) else None,
     )
+
+
+def _is_sample(sample: Any) -> bool:
+    fits = isinstance(sample, list) and len(sample) == ENTRIES
+    return fits and all(isinstance(x, float) and abs(x) < _LARGEST_SAMPLE for x in sample)
 
 
 def fetch(run: Run, member: str, number: int) -> Message | None:

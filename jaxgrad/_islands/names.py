@@ -54,7 +54,7 @@ class Places:
             by_name = {name: first + i for i, name in enumerate(own)}
             if field in PER_LEAF and len(by_name) < len(own):
                 raise ValueError(f"Two parameters are both named {max(own, key=own.count)!r}. Rename one.")
-            fields[field] = by_name if field in PER_LEAF else None if field == "inner" else first
+            fields[field] = by_name if field in PER_LEAF else first if own and field != "inner" else None
             first += len(own)
         trained, places = sorted(fields["unsent"]), {name: i for i, name in enumerate(names)}
         for field in PER_LEAF:

@@ -9,10 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgrad import _checks
-from jaxgrad._dtypes import is_numeric, narrow, wide_dtype, wide_zeros, widen
+from jaxgrad._dtypes import is_narrow, is_numeric, narrow, wide_zeros, widen
+from jaxgrad._kernels.conditional import when
+from jaxgrad._kernels.sharded import specs_of, with_auto_axes
 from jaxgrad._optimizers.inputs import on_any_tree
-from jaxgrad._optimizers.matrices import decay_mask
-from jaxgrad._optimizers.rmsprop import decay_weights, in_wide_dtype
+from jaxgrad._optimizers.rmsprop import in_wide_dtype
+from jaxgrad._optimizers.weight_decay import decayed, is_zero
+from jaxgrad._share import heterogeneity
+from jaxgrad._share.drift import subtract
 
 
 class OutboxState(NamedTuple):
@@ -23,19 +27,34 @@ class OutboxState(NamedTuple):
     own_weight: Array
     unsent: Any  # Its updates that are in no message yet.
     master: Any  # The parameters in float32, for the leaves that are narrower.
+    control: Any  # What it subtracts from its gradient, where the members' data differs.
+    unsent_control: Any  # What it will add to that, once it is in a message.
+    control_rate: Any  # At which that follows the gradient. At 0 neither is used.
+    sample: Any  # A few entries of the gradient: their sum in the open block of steps, and their mean in the last.
     inner: Any
 
 
 # The fields that have the parameters' structure. `Island` hands these and the scalars to `updates.py`.
-PER_LEAF = ("unsent", "master")
+PER_LEAF = ("unsent", "master", "control", "unsent_control")
 
 
 def _is_float(x: Any) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def _is_narrow(x: Any) -> bool:
-    return _is_float(x) and jax.typeof(x).dtype != wide_dtype(x)
+def _corrected(grads: Any, state: OutboxState) -> tuple[Any, OutboxState]:
+    """The gradients less the control variate. While the members' data is alike, only a sample of them is read."""
+    count = state.count + 1
+    total = state.sample[0] + heterogeneity.sample_of(grads)
+    length = jnp.clip(count // 2, 1, heterogeneity.BLOCK)
+    closed, still_open = jnp.stack([0 * total, total / length]), jnp.stack([total, state.sample[1]])
+    grads, unsent = when(
+        state.control_rate > 0,
+        lambda carry: subtract(carry[0], state.control, carry[1], state.control_rate),
+        (grads, state.unsent_control),
+    )
+    sample = jnp.where(heterogeneity.ends_block(count), closed, still_open)
+    return grads, state._replace(unsent_control=unsent, sample=sample)
 
 
 def outbox(
@@ -44,6 +63,8 @@ def outbox(
     *,
     weight_decay: ArrayLike = 0.0,
     mask: Any = None,
+    matrices: Any = "auto",
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes a member's own update from a direction, and adds it to the buffer that an `Island` sends from.
 
@@ -56,7 +77,11 @@ def outbox(
         inner: Gives a direction, as `optax.scale_by_rms()` and `scale_by_soap()` do. It runs in at least float32.
         learning_rate: A number, or a schedule, which is read at `Island.step`.
         weight_decay: Decoupled, as in AdamW.
-        mask: Which leaves decay, as in `optax.adamw`. By default all but vectors, such as biases and a norm's scales.
+        mask: Which leaves decay, as in `optax.adamw`. By default the matrices, filters and embeddings that get a
+            gradient, and so no biases or gains.
+        matrices: Which leaves those are, as for `scale_by_soap`.
+        iid: True if all members are known to draw from the same data. That leaves out the
+            [correction for different data](different-data.md), and its two copies of the model.
 
     Returns:
         A transformation whose output, on a member that is alone, is
@@ -69,27 +94,36 @@ def outbox(
     """
     _checks.transformation("inner", inner)
     rate = learning_rate if callable(learning_rate) else _checks.number("learning_rate", learning_rate, 0)
-    direction = in_wide_dtype(
-        optax.chain(inner, decay_weights(weight_decay, decay_mask if mask is None else mask))
-    )
+    weight_decay = _checks.number("weight_decay", weight_decay, 0)
+    direction = in_wide_dtype(optax.with_extra_args_support(inner))
 
     def init(params: Any) -> OutboxState:
-        has_narrow = any(map(_is_narrow, jax.tree.leaves(params)))
+        has_narrow = any(map(is_narrow, jax.tree.leaves(params)))
+
+        def zeros() -> Any:
+            return jax.tree.map(lambda p: wide_zeros(p) if _is_float(p) else None, params)
+
         return OutboxState(
             count=jnp.zeros((), jnp.int32),
             other_steps=jnp.zeros((), jnp.int32),
             own_weight=jnp.ones((), jnp.float32),
-            unsent=jax.tree.map(lambda p: wide_zeros(p) if _is_float(p) else None, params),
-            master=jax.tree.map(lambda p: widen(p) if _is_narrow(p) else None, params)
-            if has_narrow
-            else None,
+            unsent=zeros(),
+            master=jax.tree.map(lambda p: widen(p) if is_narrow(p) else None, params) if has_narrow else None,
+            control=None if iid else zeros(),
+            unsent_control=None if iid else zeros(),
+            control_rate=None if iid else jnp.zeros((), jnp.float32),
+            sample=None if iid else jnp.zeros((2, heterogeneity.ENTRIES), jnp.float32),
             inner=direction.init(params),
         )
 
     def update(updates: Any, state: OutboxState, params: Any = None, **extra: Any) -> tuple[Any, OutboxState]:
         if params is None and jax.tree.leaves(state.master):
             raise ValueError("Below float32, outbox needs the parameters: call update(grads, state, params).")
+        if not iid:
+            updates, state = with_auto_axes(_corrected, specs_of((updates, state)), updates, state)
         directions, inner_state = direction.update(widen(updates), state.inner, params, **extra)
+        if not is_zero(weight_decay):
+            directions = decayed(directions, params, -weight_decay, mask, matrices)
         step_size: Any = rate(state.count + state.other_steps) if callable(rate) else rate
 
         def one(grad: Any, direction: Any, unsent: Any, master: Any, param: Any) -> tuple[Any, Any, Any]:

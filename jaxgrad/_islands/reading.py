@@ -86,7 +86,7 @@ def add_up(run: Run, add: Add, map: Map = map) -> tuple[dict[str, Any], int]:
                     is_whole = False
                     break
                 step += message.steps
-                batch += [message] if message.payload else []
+                batch += [message] if message.payload and message.gain else []
                 if len(batch) == ROWS:
                     model, batch = _added(run, add, model, batch), []
         if is_whole or tries == _TRIES or snapshots.read_catalog(run).kept[:1] == (manifest,):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxgrad._islands import gain, messages, pace, sigterm, snapshots
 from jaxgrad._islands.background import Background
+from jaxgrad._islands.drift import Control, Drift
 from jaxgrad._islands.member import Delivery, Member
 from jaxgrad._islands.messages import Message
 from jaxgrad._islands.positions import covers
@@ -34,6 +35,8 @@ class Orders(NamedTuple):
     saves_snapshot: bool
     other_steps: int  # The run's steps, less this member's since it joined.
     is_done: bool
+    controls: int  # Messages for the control variate, which follow the others in the delivery.
+    control: tuple[float, float, float, int] | None  # A `Control`, and the number of its message.
 
 
 class Session:
@@ -53,6 +56,7 @@ class Session:
         self._weights: gain.Weights | None = None
         self._to_flush: int | None = None
         self._message: Message | None = None
+        self._drift: Drift | None = None  # From the first sample on, until the flush.
         self._has_left = self._all_have_left = False
         self._background = Background(self.member, self._map)
         self._background.post(self._compose())  # So that the others have found this member when it has news.
@@ -69,8 +73,11 @@ class Session:
             self._background.start_reading()
         return orders
 
-    def exchange(self, steps: int) -> Orders:
-        """After a step, given this member's steps so far."""
+    def exchange(self, steps: int, sample: Any = None) -> Orders:
+        """After a step, given this member's steps so far, and now and then its outbox's sample."""
+        if sample is not None:
+            self._drift = self._drift or Drift()
+            self._drift.measure(sample, self.member.membership.others)
         background, now = self._background, time.monotonic()
         self._credit += steps - self._steps
         # The devices run a step behind, so on a link that keeps up one message may still be waiting for them.
@@ -79,7 +86,7 @@ class Session:
         window = pace.steps_per_message(self.member.run.model, self.member.membership.size, self._fewer_bytes)
         is_due = steps > self._reported and self._credit >= window
         orders = self._orders(send=is_due and background.has_read and len(background.outgoing) < room)
-        if orders.sends:
+        if self._message:
             self._credit = (self._credit - window) % 1
         background.wake_reader()
         return orders
@@ -88,6 +95,7 @@ class Session:
         """Sends what is left in the outbox, in up to a quarter of the model's bytes."""
         model, background, self._steps = self.member.run.model, self._background, steps
         if self._to_flush is None:
+            self._drift = None
             self._to_flush = (
                 min(math.ceil(model.nbytes / 4 / model.payload_bytes), _MOST_FLUSHED) if steps else 0
             )
@@ -169,14 +177,40 @@ class Session:
             _LOG.warning(
                 "jaxgrad: the run has moved far on, so this member drops the updates that it had not sent"
             )
-        sends = None
+        controls, sends, share, drift = self._sort_delivery(), None, 0.0, self._drift
         if send and member.is_whole and not (is_stale or self.delivery.snapshot):
-            weights = self._next_weights()
-            self._message = self._compose(gain=weights.gain)
-            sends = (weights.gain, weights.own, self._message.number)
-        saves = bool(sends) and not self._background.is_writing and member.is_snapshot_due
-        loads, arrived = self.delivery.snapshot is not None, len(self.delivery.messages)
-        return Orders(loads, is_stale, arrived, sends, saves, member.step - self._reported, is_done)
+            share = (
+                drift.next_share(self._steps, member.step - self._reported + self._steps) if drift else 0.0
+            )
+            sample = drift and drift.next_sample()
+            if share:
+                self._message = member.compose(share=share, sample=sample)
+            else:
+                weights = self._next_weights()
+                self._message = self._compose(gain=weights.gain, sample=sample)
+                sends = (weights.gain, weights.own, self._message.number)
+        control: Control | None = drift.control(controls, share) if drift else None
+        return Orders(
+            loads_snapshot=self.delivery.snapshot is not None,
+            drops_unsent=is_stale,
+            arrived=len(self.delivery.messages) - len(controls),
+            sends=sends,
+            saves_snapshot=bool(sends) and not self._background.is_writing and member.is_snapshot_due,
+            other_steps=member.step - self._reported,
+            is_done=is_done,
+            controls=len(controls),
+            control=control and (*control, member.composed - 1),
+        )
+
+    def _sort_delivery(self) -> list[Message]:
+        """Puts the others' messages for the control variate last, with their share as their gain, and returns them."""
+        arrived, controls = self.delivery.messages, []
+        for message in arrived:
+            if self._drift and message.member != self.member.name:
+                self._drift.heard(message)
+                controls += [message._replace(gain=message.share)] if message.share else []
+        self.delivery = self.delivery._replace(messages=[x for x in arrived if not x.share] + controls)
+        return controls
 
     def _next_weights(self) -> gain.Weights:
         """What is flushed keeps the weights under which it was made, though the others leave meanwhile."""

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxgrad._islands.coder import Coder, Encoded
+from jaxgrad._islands.drift import Control
 from jaxgrad._islands.gain import Weights
 from jaxgrad._islands.outbox import OutboxState
 
@@ -48,6 +50,32 @@ def send(
 def receive(coder: Coder, params: Any, state: OutboxState, messages: Encoded) -> tuple[Any, OutboxState]:
     """Adds the others' messages, stacked along a first axis, in one pass. A row whose gain is zero is unused."""
     return _with_exact(params, state, coder.add(_exact(params, state), messages))
+
+
+def exchange_control(
+    coder: Coder,
+    state: OutboxState,
+    arrived: Encoded,
+    control: Control,
+    codec_state: Any,
+    sender: Any,
+    number: Any,
+) -> tuple[OutboxState, Any, Encoded]:
+    """Takes the others' control messages from the control variate and, if it has a share, adds one of its own.
+
+    The `gain` of `arrived` holds their shares. Also returns the codecs' next state, and that message.
+    """
+    payload, codec_state, _ = coder.encode(state.unsent_control, codec_state, sender, number)
+    message = Encoded(payload, *map(jnp.asarray, (control.share, sender, number)))
+    one = jax.tree.map(lambda x: x[None], message)
+    sends = (one.gain > 0).astype(one.gain.dtype)
+    every = jax.tree.map(lambda *rows: jnp.concatenate(rows), arrived, one._replace(gain=one.gain - sends))
+    state = state._replace(
+        control=coder.add(optax.tree.scale(control.keep, state.control), every._replace(gain=-every.gain)),
+        unsent_control=coder.add(state.unsent_control, one._replace(gain=-sends)),
+        control_rate=jnp.asarray(control.rate, jnp.float32),
+    )
+    return state, codec_state, message
 
 
 def common_model(params: Any, state: OutboxState) -> Any:

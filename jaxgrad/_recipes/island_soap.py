@@ -1,13 +1,11 @@
 """The recipe for islands."""
 
-import functools
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
 from jaxgrad._islands.outbox import outbox
-from jaxgrad._optimizers.matrices import decay_mask
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
 
 
@@ -18,6 +16,7 @@ def island_soap(
     mask: Any = None,
     matrices: Any = "auto",
     block_size: int = BLOCK_SIZE,
+    iid: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The recommended recipe for an `Island`: SOAP on each member's own gradient, into an `outbox`.
 
@@ -27,9 +26,10 @@ def island_soap(
     Args:
         learning_rate: A number, or a schedule, which is read at `Island.step`.
         weight_decay: Decoupled, as in AdamW.
-        mask: Which leaves decay, as in `optax.adamw`. By default all but the vectors.
+        mask: As for `outbox`. By default biases and gains do not decay.
         matrices: How to read each leaf, as for `scale_by_soap`.
         block_size: As for `scale_by_soap`.
+        iid: As for `outbox`.
 
     Returns:
         `outbox(scale_by_soap(), learning_rate)`.
@@ -38,5 +38,7 @@ def island_soap(
         scale_by_soap(block_size=block_size, matrices=matrices),
         learning_rate,
         weight_decay=weight_decay,
-        mask=functools.partial(decay_mask, matrices=matrices) if mask is None else mask,
+        mask=mask,
+        matrices=matrices,
+        iid=iid,
     )

@@ -1,0 +1,98 @@
+"""A member's part in the correction for different data: when it is on, and which messages carry it.
+
+It is that of `_share/drift.py`, with no step that members take together. Each measures for itself, from the samples
+in the others' messages, and decides for itself to send. What one adds to its control variate, all then take from
+theirs by its share of the run's steps. So the control variates add up to zero, counted by the steps that use them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgrad._islands.messages import Message
+from jaxgrad._share.drift import ON_IF_COSTLY, rate_for
+from jaxgrad._share.heterogeneity import SMOOTHING
+
+# The part of the control variates that fades while every member sends once. One that leaves takes its own along, and
+# only this brings the others' back to a sum of zero.
+_LEAK = 0.01
+_PATIENCE = 64  # A member corrects for so many of its own messages after the last one with a control variate.
+_MEMORY = 0.95  # Of the steps that give a member's share.
+
+
+class Control(NamedTuple):
+    """What happens to the control variate besides the messages that have come."""
+
+    keep: float  # Multiplies it first.
+    share: float  # Of the message to take out, or 0 for none.
+    rate: float  # At which it learns from now on. At 0 it is not used.
+
+
+class Drift:
+    """It counts in messages and steps, and has no clock.
+
+    Attributes:
+        correlation: As in `_share/heterogeneity.py`.
+    """
+
+    def __init__(self) -> None:
+        self.correlation, self._differs, self._was_control = 0.0, False, False
+        self._own: Any = None
+        self._is_sample_sent, self._rate, self._quiet = True, 0.0, _PATIENCE
+        self._samples: dict[str, np.ndarray] = {}
+        self._deviations: dict[str | None, np.ndarray] = {}
+        self._steps, self._counts = np.zeros(2), np.zeros(2)
+
+    def measure(self, sample: np.ndarray, members: list[str]) -> None:
+        """Takes this member's newest sample, and compares it with the others' that have come since the last."""
+        if not sample.any() or np.array_equal(sample, self._own):
+            return
+        self._own, self._is_sample_sent = sample, False
+        samples, self._samples = {None: sample, **self._samples}, {}
+        self._deviations = {name: x for name, x in self._deviations.items() if name in (None, *members)}
+        if len(samples) > 1:
+            self._compare(samples)
+        elif not members:
+            self.correlation *= 1 - SMOOTHING
+        self._differs = self.correlation > ON_IF_COSTLY / (2 if self._differs else 1)
+
+    def _compare(self, samples: dict[str | None, np.ndarray]) -> None:
+        rows = np.array(list(samples.values()), float)
+        deviations = dict(zip(samples, rows - rows.mean(axis=0), strict=True))
+        if known := [name for name in deviations if name in self._deviations]:
+            new, old = (np.array([each[name] for name in known]) for each in (deviations, self._deviations))
+            norms = np.linalg.norm(new, axis=0) * np.linalg.norm(old, axis=0)
+            newest = np.sum((new * old).sum(axis=0)[norms > 0] / norms[norms > 0]) / max(np.sum(norms > 0), 1)
+            self.correlation += SMOOTHING * (float(newest) - self.correlation)
+        self._deviations |= deviations
+
+    def heard(self, message: Message) -> None:
+        """Notes another member's message."""
+        if message.sample is not None:
+            self._samples[message.member] = np.array(message.sample)
+        if message.share:
+            self._quiet = 0
+
+    def next_sample(self) -> list[float] | None:
+        """For this member's next message. Each goes out once, at three digits."""
+        is_sent, self._is_sample_sent = self._is_sample_sent, True
+        return None if is_sent else [float(f"{x:.3g}") for x in self._own]
+
+    def next_share(self, steps: int, run_steps: int) -> float:
+        """For this member's next message: 0 if it is an update, as every other one is."""
+        counts = np.array([steps, run_steps], float)
+        if self._counts.any():
+            self._steps = _MEMORY * self._steps + (counts - self._counts)
+        self._counts, self._was_control = counts, self._differs and not self._was_control
+        self._quiet = 0 if self._was_control else self._quiet + 1
+        own, every = np.maximum(self._steps, 1e-3)
+        return float(min(own / every, 1)) if self._was_control else 0.0
+
+    def control(self, arrived: list[Message], share: float) -> Control | None:
+        """For the messages with a control variate that have come, and this member's own. None if nothing changes."""
+        before = self._rate
+        rate = rate_for(max(self.correlation, ON_IF_COSTLY / 2)) if self._quiet < _PATIENCE else 0.0
+        if not (arrived or share or (before and not rate)):
+            return None
+        self._rate, shares = rate, share + sum(message.share for message in arrived)
+        return Control((1 - _LEAK) ** shares if before else 0.0, share, rate)
