@@ -15,6 +15,7 @@ from jaxgrad._compress.plan import Group, Plan
 from jaxgrad._compress.slices import Slices
 from jaxgrad._compress.state import CompressorState
 from jaxgrad._kernels import batches, intake, sharded, sums
+from jaxgrad._kernels.magnitudes import all_finite
 
 # By the index of each group that travels in a round: floats to sum, or packed payloads.
 Message = dict[int, Any]
@@ -108,6 +109,20 @@ def send(
         message[index], held = _first_part(held)
         kept.append(held)
     return message, kept
+
+
+def encode_as_is(group: Group, arrays: list[Any], states: list[Any], count: Any, worker: Any) -> Held:
+    """Encodes arrays that lie in memory and get nothing added. Their intake would copy them on a CPU."""
+    totals = batch_of(group, arrays)
+    finite = True if group.codec.shows_nonfinite else batches.stacked(batches.each(all_finite, totals))
+    held = Held(
+        group,
+        dataclasses.replace(group.leaf, _step=count, _worker=worker),
+        intake.Intake(totals, finite, jnp.nan),
+        (totals, None),
+        batches.stack([states[unit.positions[0]] for unit in group.units]),
+    )
+    return _first_part(held)[1]
 
 
 def relay(messages: Message, held: list[Held]) -> tuple[Message, list[Held]]:

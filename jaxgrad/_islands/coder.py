@@ -15,8 +15,8 @@ from jaxgrad._compress.codec import Bits, Leaf
 from jaxgrad._compress.plan import Group, Plan, make_plan
 from jaxgrad._compress.receive import put_unit
 from jaxgrad._compress.rules import Rules
-from jaxgrad._compress.send import Turn, batch_of, send
-from jaxgrad._compress.state import CompressorState, init_codec_states
+from jaxgrad._compress.send import batch_of, encode_as_is
+from jaxgrad._compress.state import init_codec_states
 from jaxgrad._dtypes import wide_dtype
 from jaxgrad._kernels import batches, sums
 from jaxgrad._kernels.platforms import may_be_sharded
@@ -61,16 +61,16 @@ class Coder:
         """The payload, the codecs' next state, and whether `tree` was finite."""
         arrays = jax.tree.leaves(tree)
         plan, state = self._plan_for(arrays), list(state)
-        messages, kept = send(plan, arrays, CompressorState(number, None, state, None, None), Turn(sender))
+        kept = [encode_as_is(group, arrays, state, number, sender) for group in plan.groups]
         payloads = []
         for held in kept:
             codec, units = held.group.codec, held.group.units
             payloads.append(held.once(lambda leaf, x, codec=codec: codec.payload_to_wire(x, leaf), held.own))
             for unit, new in zip(units, batches.rows(held.new_states, len(units)), strict=True):
                 state[unit.positions[0]] = new
-        finite = sum(jnp.sum(faults) for _, faults in messages.values()) == 0
+        finite = jnp.all(jnp.concatenate([held.taken.finite & held.sound for held in kept]))
         # Stored, or each of its uses would find the payload again.
-        return lax.optimization_barrier(_pack(payloads)), state, jnp.asarray(finite)
+        return lax.optimization_barrier(_pack(payloads)), state, finite
 
     def add(self, tree: Any, messages: Encoded) -> Any:
         """`tree + Σ gain · decode(payload)`, over the first axis of `messages`."""

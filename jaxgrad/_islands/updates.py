@@ -14,6 +14,7 @@ from jaxgrad._islands.coder import Coder, Encoded
 from jaxgrad._islands.drift import Control
 from jaxgrad._islands.gain import Weights
 from jaxgrad._islands.outbox import OutboxState
+from jaxgrad._kernels import platforms
 
 
 class Sent(NamedTuple):
@@ -39,10 +40,10 @@ def send(
     payload, codec_state, finite = coder.encode(state.unsent, codec_state, sender, number)
     message = Encoded(payload, *map(jnp.asarray, (weights.gain, sender, number)))
     one = jax.tree.map(lambda x: x[None], message)
-    change = weights.own - state.own_weight
-    exact = jax.tree.map(lambda x, unsent: x + change * unsent, _exact(params, state), state.unsent)
-    exact = coder.add(exact, one._replace(gain=one.gain - weights.own))
+    # In this order nothing reads a buffer after it has changed, so XLA copies none.
     unsent = coder.add(state.unsent, one._replace(gain=-jnp.ones(1)))
+    exact = _add_multiple(_exact(params, state), weights.own - state.own_weight, unsent)
+    exact = coder.add(exact, one._replace(gain=one.gain - state.own_weight))
     state = state._replace(unsent=unsent, own_weight=jnp.asarray(weights.own, jnp.float32))
     return Sent(*_with_exact(params, state, exact), codec_state, message, finite)
 
@@ -86,6 +87,15 @@ def common_model(params: Any, state: OutboxState) -> Any:
 def restart(params: Any, state: OutboxState, model: Any) -> tuple[Any, OutboxState]:
     """Sets the parameters to a common model, and drops all that is unsent."""
     return _with_exact(params, state._replace(unsent=jax.tree.map(jnp.zeros_like, state.unsent)), model)
+
+
+def _add_multiple(tree: Any, factor: Array, other: Any) -> Any:
+    """`tree + factor · other`. A CPU skips that pass if the factor is zero. An accelerator fuses it with the next."""
+
+    def added() -> Any:
+        return jax.tree.map(lambda x, y: x + factor * y, tree, other)
+
+    return platforms.choose(cpu=lambda: jax.lax.cond(factor != 0, added, lambda: tree), accelerator=added)
 
 
 def _exact(params: Any, state: OutboxState) -> Any:
