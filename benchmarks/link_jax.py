@@ -34,7 +34,7 @@ def main(dense_steps: int) -> None:
     pmean = optax.stateless(lambda grads, _: lax.pmean(grads, "workers"))
     steps = {
         "none": (trainer(jaxgrad.rmsprop(mlp.RATE)), 12),
-        "shared_rmsprop": (trainer(jaxgrad.shared_rmsprop(mlp.RATE, axis_name="workers")), 12),
+        "shared_rmsprop": (trainer(jaxgrad.shared_rmsprop(mlp.RATE, axis_name="workers", iid=True)), 12),
         "pmean": (trainer(optax.chain(pmean, jaxgrad.rmsprop(mlp.RATE))), dense_steps),
     }
     print(json.dumps(mlp.time_steps(steps, jax.process_index())))

@@ -19,7 +19,7 @@ import jaxgrad
 from benchmarks import mlp
 from benchmarks.mlp import LONG_WINDOW, WINDOW
 
-_ON_AXIS: Any = {"axis_name": "workers"}
+_ON_AXIS: Any = {"axis_name": "workers", "iid": True}
 _ADAMW = optax.adamw(mlp.RATE)
 _WARM_UP = 10
 RECIPES = {

@@ -50,7 +50,7 @@ def _compile(cases: list[tuple[optax.GradientTransformation, Any]], workers: int
 
 def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: int) -> list[Row]:
     """Rows for two models, each given as its number of leaves and their size."""
-    tx = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS)
+    tx = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS, iid=True)
     update, sharding = _mapped(tx, workers)
     trees = [[inputs.heavy_tailed()[i : i + size] for i in range(count)] for count, size in (small, large)]
     compile_times, memories = _compile([(tx, params) for params in trees], workers)
@@ -80,7 +80,7 @@ def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: 
 def rows() -> list[Row]:
     """On two workers, or on one if there is only one device."""
     workers, params = min(2, jax.device_count()), models.gpt2()
-    contenders = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS), optax.rmsprop(0.01)
+    contenders = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS, iid=True), optax.rmsprop(0.01)
     (ours, theirs), (memory, _) = _compile([(tx, params) for tx in contenders], workers)
     megabytes = sum(4 * x.size for x in params.values()) / 1e6
     return [

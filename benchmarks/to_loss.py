@@ -33,7 +33,9 @@ def _jax_trainer(name: str) -> Train:
 
     jaxgrad.initialize()
     pmean = optax.stateless(lambda grads, _: jax.lax.pmean(grads, "workers"))
-    ours = jaxgrad.shared_rmsprop(_RATE, axis_name="workers", weight_decay=0, delay=int(name == "delay"))
+    ours = jaxgrad.shared_rmsprop(
+        _RATE, axis_name="workers", weight_decay=0, iid=True, delay=int(name == "delay")
+    )
     tx = optax.chain(pmean, optax.adam(_RATE)) if name == "dense" else ours
     init, step = jaxgrad.data_parallel(functools.partial(mlp.loss, tanh=jnp.tanh), tx)
     state = [init(mlp.weights())]

@@ -10,7 +10,7 @@ import pytest
 import jaxgrad as jg
 from benchmarks.accelerators import environment, programs, soap
 
-DEFAULT = jg.shared_rmsprop(0.1, axis_name=programs.AXIS)
+IID = jg.shared_rmsprop(0.1, axis_name=programs.AXIS, iid=True)
 # Two alike, one that the groups do not divide, a stack of layers, and a pool.
 SHAPES = [(2048, 1024), (2048, 1024), (2001, 512), (2, 256, 1024), (1024,), (64, 64)]
 PARAMS = [jax.ShapeDtypeStruct(shape, "float32") for shape in SHAPES]
@@ -18,7 +18,12 @@ PARAMS = [jax.ShapeDtypeStruct(shape, "float32") for shape in SHAPES]
 
 @pytest.mark.parametrize("workers", [4, 16])
 def test_the_tpu_export_has_no_gather_scatter_sort_or_loop(workers):
-    assert programs.slow_in_export(DEFAULT, PARAMS, workers) == {}
+    assert programs.slow_in_export(IID, PARAMS, workers) == {}
+
+
+def test_the_correction_for_different_data_adds_only_its_three_conditionals():
+    default = jg.shared_rmsprop(0.1, axis_name=programs.AXIS)
+    assert programs.slow_in_export(default, PARAMS[:1], 4) == {"loop": 3}
 
 
 @pytest.mark.parametrize("model", soap.MODELS)
@@ -45,7 +50,7 @@ def h100_figures():
 
     from benchmarks.accelerators.compilers import compile_for
 
-    cases = {"adamw": (optax.adamw(0.1), 1), "4": (DEFAULT, 4), "16": (DEFAULT, 16)}
+    cases = {"adamw": (optax.adamw(0.1), 1), "4": (IID, 4), "16": (IID, 16)}
     cases["random_k"] = jg.share(jg.random_k(density=0.01), axis_name=programs.AXIS), 4
     return {name: vars(compile_for("H100", tx, PARAMS, workers)) for name, (tx, workers) in cases.items()}
 

@@ -19,7 +19,7 @@ from benchmarks.sharded.llama import Llama
 WORKERS, FSDP = "workers", "fsdp"
 _TOKENS = 8192
 _LOOKED_UP = ("wpe", "embedding")  # No token is multiplied by these.
-_RECIPE = jaxgrad.shared_soap(1e-3, axis_name=WORKERS)
+_RECIPE = jaxgrad.shared_soap(1e-3, axis_name=WORKERS, iid=True)
 
 
 def _gpt2(mesh: Any, axis: str) -> Any:

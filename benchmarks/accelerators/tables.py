@@ -15,9 +15,9 @@ from benchmarks.schemes import SCHEMES
 _ADAMW = optax.adamw(1e-3)
 _ON_AXIS = {"axis_name": programs.AXIS}
 _OTHER_RECIPES = {
-    "shared_rmsprop(bits=1)": jaxgrad.shared_rmsprop(1e-3, bits=1, **_ON_AXIS),
-    "diloco(adamw, 16)": jaxgrad.diloco(_ADAMW, 16, **_ON_AXIS),
-    "muloco": jaxgrad.muloco(1e-3, **_ON_AXIS),
+    "shared_rmsprop(density=0.0175)": jaxgrad.shared_rmsprop(1e-3, density=0.0175, iid=True, **_ON_AXIS),
+    "diloco(adamw, 16)": jaxgrad.diloco(_ADAMW, 16, iid=True, **_ON_AXIS),
+    "muloco": jaxgrad.muloco(1e-3, iid=True, **_ON_AXIS),
 }
 _ROUNDS = 3
 
@@ -33,7 +33,7 @@ def _steady(target: str, tx: optax.GradientTransformation, shapes: models.Shapes
 
 
 def _cases() -> Iterator[tuple[str, models.Shapes, list[tuple[str, optax.GradientTransformation, int]]]]:
-    default = jaxgrad.shared_rmsprop(1e-3, **_ON_AXIS)
+    default = jaxgrad.shared_rmsprop(1e-3, iid=True, **_ON_AXIS)
     for model, shapes in models.MODELS.items():
         yield model, shapes(), [("shared_rmsprop", default, workers) for workers in (4, 16)]
     others = [(name, tx, 4) for name, tx in _OTHER_RECIPES.items()]

@@ -92,7 +92,9 @@ def recipe_rows() -> Iterator[Row]:
     for name, shapes in models.MODELS.items():
         peer = _update_ms(optax.adamw(1e-3), shapes(), None)
         for workers in (4, 16):
-            ours = _update_ms(jaxgrad.shared_rmsprop(1e-3, axis_name=programs.AXIS), shapes(), workers)
+            ours = _update_ms(
+                jaxgrad.shared_rmsprop(1e-3, axis_name=programs.AXIS, iid=True), shapes(), workers
+            )
             yield Row(
                 f"`shared_rmsprop`, {name}, {workers} workers", ours, "`optax.adamw`", peer, as_cost=True
             )

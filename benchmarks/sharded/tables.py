@@ -81,7 +81,7 @@ def _measured(program: Any, seconds: float) -> _Figures:
 def _row(name: str, model: Llama, shape: tuple[int, int], length: int, target: str) -> str:
     devices = jax.devices() if target == "CPU" else compilers.described_devices(target, shape[0] * shape[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, shape), (_WORKERS, _FSDP))
-    recipe = jaxgrad.shared_rmsprop(1e-3, axis_name=_WORKERS)
+    recipe = jaxgrad.shared_rmsprop(1e-3, axis_name=_WORKERS, iid=True)
     dense, ours = (_measured(*compiled(model, mesh, length, tx)) for tx in (None, recipe))
     cells = [
         name,

@@ -123,7 +123,7 @@ def outbox(
             updates, state = with_auto_axes(_corrected, specs_of((updates, state)), updates, state)
         directions, inner_state = direction.update(widen(updates), state.inner, params, **extra)
         if not is_zero(weight_decay):
-            directions = decayed(directions, params, -weight_decay, mask, matrices)
+            directions = decayed(directions, params, -weight_decay, mask, matrices, grads=updates)
         step_size: Any = rate(state.count + state.other_steps) if callable(rate) else rate
 
         def one(grad: Any, direction: Any, unsent: Any, master: Any, param: Any) -> tuple[Any, Any, Any]:

@@ -48,7 +48,7 @@ def _total(x: Array, residual: Array | None, mix: Mix, finite: Any) -> Array:
     return jnp.where(finite & mix.active, lax.clamp(-largest, added, largest), residual)
 
 
-def _estimated_square(x: Array) -> Array:
+def estimated_square(x: Array) -> Array:
     """From an even grid of entries. Its steps divide the axes, so that no entry of a sharded array has to move."""
     steps, left = [1] * x.ndim, _SAMPLE
     for done, axis in enumerate(np.argsort(x.shape)):
@@ -78,7 +78,7 @@ def take_in(update: Array, draft: Array | None, residual: Array | None, mix: Mix
 
     def unchecked(x: Array) -> Intake:
         total = jnp.where(jnp.isfinite(x), _total(x, residual, mix, True), jnp.nan)
-        return Intake(total, vary_like(jnp.array(True), x), _estimated_square(x))
+        return Intake(total, vary_like(jnp.array(True), x), estimated_square(x))
 
     def in_place() -> Intake:
         """The total replaces the residual at once. On a CPU, a second buffer costs more than all the rest."""

@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from jaxgrad import _checks
 from jaxgrad._dtypes import is_numeric, narrow, widen
+from jaxgrad._kernels.intake import estimated_square
+from jaxgrad._kernels.sharded import with_auto_axes
 from jaxgrad._kernels.varying import varying_axes
 from jaxgrad._optimizers.matrices import decay_mask
 from jaxgrad._trees import for_each_leaf
@@ -27,7 +29,14 @@ def is_zero(weight_decay: Any) -> bool:
 
 
 def decayed(
-    updates: Any, params: Any, fraction: Any, mask: Any, matrices: Any, axis_names: tuple[Hashable, ...] = ()
+    updates: Any,
+    params: Any,
+    fraction: Any,
+    mask: Any,
+    matrices: Any,
+    *,
+    grads: Any = None,
+    axis_names: tuple[Hashable, ...] = (),
 ) -> Any:
     """`updates − fraction · params` where `mask` is true. With none, for the matrices whose update is not all zeros.
 
@@ -37,6 +46,7 @@ def decayed(
         fraction: The learning rate times the weight decay.
         mask: As the recipes take it.
         matrices: As `scale_by_soap` takes it.
+        grads: If given, these and not `updates` show which leaves are all zeros.
         axis_names: The axes along which `fraction` is the same.
     """
     tree = updates if params is None else params
@@ -53,12 +63,20 @@ def decayed(
     if unknown := tuple(name for name in axis_names if name in common & varying_axes(fraction)):
         fraction = lax.pmax(fraction, unknown)
 
-    def one(update: Any, param: Any, on: Any) -> Any:
+    def one(update: Any, grad: Any, param: Any, on: Any) -> Any:
         if on is False or not is_numeric(update):
             return update
-        return _less(update, param, fraction * (jnp.any(update != 0) if mask is None else on))
+        return _less(update, param, fraction * (_moves(grad) if mask is None else on))
 
-    return jax.tree.map(one, updates, params, decays)
+    return jax.tree.map(one, updates, updates if grads is None else grads, params, decays)
+
+
+@jax.jit
+def _moves(update: Array) -> Array:
+    """Of a large leaf only an even grid is read, which saves a pass over it."""
+    if not update.size:
+        return jnp.array(False)
+    return with_auto_axes(lambda x: estimated_square((x != 0).astype(jnp.float32)) > 0, jax.P(), update)
 
 
 @jax.jit

@@ -111,7 +111,7 @@ def share_own_updates(
                 common = jax.tree.map(
                     lambda u, p, lead: p - lead if is_numeric(u) else p, out, params, shared.lead
                 )
-            out = decayed(out, common, rate * weight_decay, mask, matrices, names)
+            out = decayed(out, common, rate * weight_decay, mask, matrices, axis_names=names)
         if delay:
             out, new_shared = delays.run_ahead(out, params, new_shared, _LEAD / axes.worker_count(axis_name))
         elif params is not None:

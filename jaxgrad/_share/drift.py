@@ -35,6 +35,7 @@ _RATE = 0.2
 _LEAK = 0.01
 _WEIGHT_RATE = 0.05
 _LARGEST = 1e15
+_POOL = 4096  # Larger leaves need a scale of their own, since their gradients differ widely in size.
 
 
 class DriftState(NamedTuple):
@@ -135,7 +136,7 @@ class DriftCorrection:
 
     def _exchange(self, control: Any, unsent: Any, weight: Array | None) -> tuple[Any, Any]:
         """Each worker adds what it has sent, less the mean of what all have."""
-        rules = rules_of(error_feedback(best_of(32)))
+        rules = rules_of(error_feedback(best_of(32, pool=_POOL)))
         method = "all_gather" if axes.worker_count(self.axis_name) <= 2 else "all_to_all"
         sharing = Sharing(lambda _: (rules, method), self.axis_name)
         gain, _ = sharing.gain(weight)
