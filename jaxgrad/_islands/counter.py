@@ -46,7 +46,9 @@ class StepCounter:
 class SampleReader:
     """Reads the outbox's sample one call late, twice in a block of steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: jax.Array | None) -> None:
+        if sample is not None:
+            _copy(sample)  # So that it compiles now, and not between two steps.
         self._pending: jax.Array | None = None
         self._copied_at = 0
 

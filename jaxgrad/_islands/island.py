@@ -130,7 +130,7 @@ class Island:
             StepCounter(replica.state.count),
         )
         self._codec_state = self._control_codec_state = jax.device_get(self._coder.init())
-        self._samples = SampleReader()
+        self._samples = SampleReader(replica.state.sample)
         processes.share(messages.stack(self._model.payload, [], devices.ROWS))  # That compiles too.
         start = processes.gather(self._programs.common_model(replica))
 
