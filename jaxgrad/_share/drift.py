@@ -5,7 +5,6 @@ where their scaled steps cancel, and not where their gradients do. Each therefor
 gradient differs from the mean. The estimates add up to zero, so the mean gradient stays as it is.
 """
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -53,12 +52,20 @@ def rate_for(correlation: Any) -> Any:
     return _RATE * correlation**3
 
 
-@dataclasses.dataclass(frozen=True)
 class DriftCorrection:
     """The correction among the workers of an axis, who exchange their updates once in `every` steps."""
 
-    axis_name: Hashable
-    every: int = 1
+    def __init__(self, axis_name: Hashable, every: int = 1) -> None:
+        self.axis_name, self.every = axis_name, every
+        rules = rules_of(error_feedback(best_of(32, pool=_POOL)))
+        self._sharing = Sharing(
+            lambda workers: (rules, "all_gather" if workers <= 2 else "all_to_all"), axis_name
+        )
+
+        def run(agree_over: tuple[Hashable, ...], *args: Any) -> tuple[Any, DriftState]:
+            return with_auto_axes(lambda *args: self._correct(*args, agree_over), specs_of(args[:2]), *args)
+
+        self._jitted = jax.jit(run, static_argnums=0)
 
     def init(self, params: Any) -> DriftState:
         """The state before the first step."""
@@ -88,12 +95,7 @@ class DriftCorrection:
         """
         if axes.worker_count(self.axis_name) == 1:
             return grads, state
-
-        def run(grads: Any, state: DriftState, weight: Any, active: Any) -> tuple[Any, DriftState]:
-            grads, new = self._correct(grads, state, weight, active, agree_over)
-            return grads, jax.tree.map(vary_like, cast_like(new, state), state)
-
-        return with_auto_axes(run, specs_of((grads, state)), grads, state, weight, jnp.asarray(active))
+        return self._jitted(agree_over, grads, state, weight, active)
 
     def ends_window(self, state: DriftState, place: Array) -> Array:
         """Whether a window ends early at this step of it. Alone with very different data, a worker soon strays."""
@@ -132,15 +134,13 @@ class DriftCorrection:
 
         runs = active & (correcting | (state.correcting > 0))
         grads, control, unsent = when(runs, step, (grads, state.control, state.unsent), every=0)
-        return grads, DriftState(correcting.astype(jnp.int32), control, unsent, mean_weight, measured)
+        new = DriftState(correcting.astype(jnp.int32), control, unsent, mean_weight, measured)
+        return grads, jax.tree.map(vary_like, cast_like(new, state), state)
 
     def _exchange(self, control: Any, unsent: Any, weight: Array | None) -> tuple[Any, Any]:
         """Each worker adds what it has sent, less the mean of what all have."""
-        rules = rules_of(error_feedback(best_of(32, pool=_POOL)))
-        method = "all_gather" if axes.worker_count(self.axis_name) <= 2 else "all_to_all"
-        sharing = Sharing(lambda _: (rules, method), self.axis_name)
-        gain, _ = sharing.gain(weight)
-        mean, after = sharing.run(unsent, sharing.init(unsent), gain)
+        gain, _ = self._sharing.gain(weight)
+        mean, after = self._sharing.run(unsent, self._sharing.init(unsent), gain)
         rest = after.residual
         if gain is not None:
             rest = jax.tree.map(lambda r, u: jnp.where(gain > 0, r / gain, u), rest, unsent)

@@ -17,6 +17,7 @@ from jaxgrad._dtypes import cast_like, is_numeric, wide_dtype
 from jaxgrad._kernels.conditional import when
 from jaxgrad._share import axes
 from jaxgrad._share.drift import DriftCorrection
+from jaxgrad._share.heterogeneity import BLOCK
 from jaxgrad._share.inner import Call, or_zeros, wrapper
 from jaxgrad._share.sharing import Sharing
 from jaxgrad._share.weights import as_weight, flush_of
@@ -118,7 +119,7 @@ def local_steps(
         run_ahead = _checks.number("run_ahead", run_ahead, 0)
         if fragments > 1 or not all(rule.feedback for rule in rules.by_label.values()):
             raise ValueError("run_ahead needs one residual: use error_feedback, and leave out fragments.")
-    correction = None if iid else DriftCorrection(axis_name, fixed or 1)
+    correction = None if iid else DriftCorrection(axis_name, fixed or BLOCK)
 
     def own_state(params: Any) -> Any:
         count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)

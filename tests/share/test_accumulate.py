@@ -36,7 +36,7 @@ def test_a_schedule_of_windows_matches_multisteps():
 
 @pytest.mark.slow
 def test_around_the_recipe_it_needs_its_total_and_one_temporary_model():
-    assert temporaries(jg.accumulate(jg.shared_rmsprop(0.1, axis_name=AXIS), 4)) < 1.1
+    assert temporaries(jg.accumulate(jg.shared_rmsprop(0.1, axis_name=AXIS, iid=True), 4)) < 1.1
 
 
 def test_weights_and_an_ignored_nan():
