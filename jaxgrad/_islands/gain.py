@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-_ON_TIME = 16  # Up to so many steps late, the members' updates are mostly independent noise.
+_PROMPT = 2  # Up to so many steps late, a member need not allow for what the others are doing meanwhile.
+_NOISY = 16  # Up to here, the members' updates are mostly independent noise.
 _AVERAGED = 128  # From here on each member has made the same progress by itself, and it must count once.
 # What was added to the unsent buffer leaves it over many messages, so a spell of lateness counts for as many.
 _MEMORY = 0.98
@@ -19,10 +20,16 @@ class Weights(NamedTuple):
 def weights(members: int, lateness: float) -> Weights:
     """For a number of live members whose updates reach each other `lateness` steps after they were made.
 
-    The gain is `1 / sqrt(members)` while they are about on time, and falls to the plain average.
+    The gain is `1 / sqrt(members)` while they are about on time, and falls to the plain average. A member's own weight
+    rises from the gain to 1, so that it runs ahead by what the others will add, and does not add that a second time.
     """
-    late = math.log(min(max(lateness, _ON_TIME), _AVERAGED) / _ON_TIME, _AVERAGED / _ON_TIME)
-    return Weights(gain=members ** (-(1 + late) / 2), own=1.0)
+    gain = members ** (-(1 + _between(_NOISY, _AVERAGED, lateness)) / 2)
+    return Weights(gain, own=gain ** (1 - _between(_PROMPT, _NOISY, lateness)))
+
+
+def _between(low: float, high: float, x: float) -> float:
+    """From 0 at `low` to 1 at `high`, on a logarithmic scale."""
+    return math.log(min(max(x, low), high) / low, high / low)
 
 
 def remembered_lateness(before: float, now: float) -> float:

@@ -71,4 +71,5 @@ def test_members_that_have_read_all_messages_hold_the_plain_sum(dtype):
 def test_the_gain_falls_from_the_root_to_the_average():
     gains = [gain.weights(16, late).gain for late in (0, 16, 45, 200, 1e9)]
     assert gains == pytest.approx([1 / 4, 1 / 4, 1 / 8, 1 / 16, 1 / 16], rel=0.01)
-    assert gain.weights(1, 200).gain == 1
+    assert gain.weights(1, 200) == (1, 1)
+    assert [gain.weights(16, late).own for late in (0, 2, 16, 200)] == pytest.approx([1 / 4, 1 / 4, 1, 1])
