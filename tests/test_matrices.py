@@ -214,7 +214,7 @@ def test_muloco_steps_as_muon_does_with_the_axes_given_by_hand():
     params, grads = (
         {name: heavy_tailed(seed, *shape) for name, (shape, _) in model.items()} for seed in (0, 1)
     )
-    tx = jg.muloco(0.1, axis_name=AXIS)
+    tx = jg.muloco(0.1, axis_name=AXIS, iid=True)
     ours = row(Team(tx, params, 1, "vmap")(jax.tree.map(lambda g: g[None], grads)))  # The inner optimizer's.
     options = {"ns_steps": 3, "beta": 0.9, "weight_decay": 0.1, "consistent_rms": 0.2}
     muon = optax.contrib.muon(0.1, **options, muon_weight_dimension_numbers=axes_of(model))
@@ -257,7 +257,7 @@ def test_axes_that_a_leaf_lacks_are_refused(axes):
 def test_muloco_in_fragments_leaves_unused_rows_and_leaves_where_they_are():
     params = {"tokens": jnp.ones((32_000, 2)), "unused": jnp.ones((4, 4))}
     used = (np.random.default_rng(0).random(32_000) < 1 / 3)[:, None]
-    team = Team(jg.muloco(0.1, axis_name=AXIS, every=4, fragments=4), params, 2)
+    team = Team(jg.muloco(0.1, axis_name=AXIS, iid=True, every=4, fragments=4), params, 2)
     for step in range(4):
         grads = {"tokens": heavy_tailed(step, 2, 32_000, 2) * used, "unused": np.zeros((2, 4, 4), "f")}
         end = team.train(grads, flush=step == 3)

@@ -47,10 +47,10 @@ def excess_loss(make, rate, workers):
     ("make", "rate", "workers", "most"),
     [
         (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS), 1e-2, 4, 3.8e-3),
-        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, weight_decay=0), 1e-2, 4, 7e-4),
-        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, weight_decay=0), 1e-2, 8, 1.1e-3),
-        (lambda lr: jg.diloco(optax.adam(lr), 16, axis_name=AXIS), 3e-3, 4, 3.5e-3),
-        (lambda lr: jg.muloco(lr, axis_name=AXIS), 1e-2, 4, 3.7e-2),
+        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, iid=True, weight_decay=0), 1e-2, 4, 7e-4),
+        (lambda lr: jg.shared_rmsprop(lr, axis_name=AXIS, iid=True, weight_decay=0), 1e-2, 8, 1.1e-3),
+        (lambda lr: jg.diloco(optax.adam(lr), 16, axis_name=AXIS, iid=True), 3e-3, 4, 3.5e-3),
+        (lambda lr: jg.muloco(lr, axis_name=AXIS, iid=True), 1e-2, 4, 3.7e-2),
     ],
     ids=["shared_rmsprop", "without_decay", "without_decay_by_all_to_all", "diloco", "muloco"],
 )

@@ -31,7 +31,7 @@ def descend(tx, params, gradient, steps):
 def test_centered_trains_as_uncentered_does_and_takes_no_huge_step(gradient):
     plain, centered = (
         descend(
-            jg.shared_rmsprop(1e-2, axis_name=AXIS, centered=each, weight_decay=0),
+            jg.shared_rmsprop(1e-2, axis_name=AXIS, iid=True, centered=each, weight_decay=0),
             jnp.zeros(1),
             gradient,
             600,
@@ -45,7 +45,11 @@ def test_centered_trains_as_uncentered_does_and_takes_no_huge_step(gradient):
 def test_the_centered_recipe_against_numpy():
     grads = heavy_tailed(0, 10, 2, 12) + 1
     options = {"density": 1.0, "bits": None, "decay": 0.9, "centered": True, "weight_decay": 0}
-    team, mean, square = Team(jg.shared_rmsprop(0.5, axis_name=AXIS, **options), grads[0, 0], 2), 0, 0
+    team, mean, square = (
+        Team(jg.shared_rmsprop(0.5, axis_name=AXIS, iid=True, **options), grads[0, 0], 2),
+        0,
+        0,
+    )
     for step, g in enumerate(np.float64(grads), 1):
         mean, square = 0.9 * mean + 0.1 * g, 0.9 * square + 0.1 * g**2
         first, second = mean / (1 - 0.9**step), square / (1 - 0.9**step)
@@ -118,7 +122,7 @@ def test_muloco_gives_muon_the_matrices_and_adam_the_rest(chosen):
     shapes = {"layers": (3, 8, 6), "embedding": (20, 6), "gains": (3, 6)}
     grads = {name: heavy_tailed(0, 2, *shape) for name, shape in shapes.items()}
     matrices = {"layers": "", "embedding": "rc", "gains": "rc"} if chosen else "auto"
-    tx = jg.muloco(0.1, axis_name=AXIS, weight_decay=0, matrices=matrices)
+    tx = jg.muloco(0.1, axis_name=AXIS, iid=True, weight_decay=0, matrices=matrices)
     out = row(Team(tx, row(grads), 2)(grads))  # Within a window, that is the inner optimizer's.
 
     @functools.partial(jax.jit, static_argnums=0)

@@ -1,5 +1,6 @@
 """Which recipe is fastest on a link."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,6 +18,8 @@ from jaxgrad._measure.plan_report import Option, Plan, transfer_time
 from jaxgrad._measure.shapes import Leaves, distinct, entries, model_leaves, nbytes, shards
 from jaxgrad._measure.units import parse_bandwidth, parse_count, parse_seconds
 from jaxgrad._optimizers.rmsprop import rmsprop
+from jaxgrad._share.heterogeneity import COMPARED_BYTES, HeterogeneityState, interval_for
+from jaxgrad._trees import nodes
 
 _BEFORE_THE_OPTIMIZER = 0.8  # The share of the compute time that an exchange can hide behind.
 # Gloo, which joins CPUs, sends only once the receiver has asked. In an all-gather, the request for the second half
@@ -57,7 +60,7 @@ def plan(
         A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict. An option
         has `name`, `code`, `every`, `bytes_per_worker` (to other workers), `bytes_inside_worker`, `extra_memory`,
         `memory_per_device`, `codec_time`, `latency_time`, `transfer_time`, `overlap_time` and `step_time`.
-        Extra memory is a worker's residuals, anchors and outer momentum. A device's memory is its share of the
+        Extra memory is a worker's residuals, control variates, anchors and outer momentum. A device's memory is its share of the
         parameters, gradients and all state. Neither counts activations or other buffers of a step.
 
     Example:
@@ -141,7 +144,9 @@ def bytes_per_step(
         share = group.collectives.count(only) / len(group.collectives) if only else 1
         return share * copies * Exchange((group,), workers).bytes_per_worker()
 
-    return sum(of_group(group, each.workers) for each in exchanges for group in each.groups) / recipe.every
+    sent = sum(of_group(group, each.workers) for each in exchanges for group in each.groups) / recipe.every
+    compared = 2 * (1 - 1 / exchanges[0].workers) * COMPARED_BYTES * (only in (None, "psum"))
+    return sent + compared * _comparisons_per_step(recipe)
 
 
 def hops_per_step(recipe: Recipe, exchanges: list[Exchange]) -> float:
@@ -152,7 +157,15 @@ def hops_per_step(recipe: Recipe, exchanges: list[Exchange]) -> float:
         weights = 2 * (recipe.every > 1)  # A window's are summed first.
         return weights + sum(2 if kind == "psum" else 1 for _, kind in collectives)
 
-    return sum(laps(each) * (each.workers - 1) for each in exchanges) / recipe.every
+    hops = sum(laps(each) * (each.workers - 1) for each in exchanges) / recipe.every
+    return hops + 2 * (exchanges[0].workers - 1) * _comparisons_per_step(recipe)
+
+
+@functools.cache
+def _comparisons_per_step(recipe: Recipe) -> float:
+    """How often the workers check whether their data differs."""
+    state = jax.eval_shape(recipe.build(1.0, 2).init, jax.ShapeDtypeStruct((8, 8), "float32"))
+    return any(nodes(state, HeterogeneityState)) / interval_for(recipe.every)
 
 
 def _stays_in_place(group: Group) -> bool:
@@ -179,10 +192,13 @@ def _fsdp_bytes(leaves: Leaves, devices: int) -> int:
 
 
 def _state_bytes(tx: optax.GradientTransformation, leaves: Leaves, devices: int = 1) -> int:
-    # Counters and other scalars come once for the model, not once for each leaf.
+    def is_sample(node: Any) -> bool:
+        return isinstance(node, HeterogeneityState)
+
+    # Counters, other scalars and the sample come once for the model, not once for each leaf.
     return sum(
         count * nbytes(x, devices)
         for leaf, count in distinct(leaves)
-        for x in jax.tree.leaves(jax.eval_shape(tx.init, leaf))
-        if x.ndim
+        for x in jax.tree.leaves(jax.eval_shape(tx.init, leaf), is_sample)
+        if not is_sample(x) and x.ndim
     )

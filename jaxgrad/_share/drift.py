@@ -112,7 +112,7 @@ class DriftCorrection:
             active,
             axis_name=self.axis_name,
             agree_over=agree_over,
-            interval=-(-heterogeneity.BLOCK // self.every) * self.every,
+            interval=heterogeneity.interval_for(self.every),
         )
         noise = heterogeneity.noise_level(grads, axes.worker_count(self.axis_name))
         on = ON_IF_COSTLY if self.every > 1 else min(max(_ON, 4 * noise), ON_IF_COSTLY)

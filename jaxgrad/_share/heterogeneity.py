@@ -21,6 +21,7 @@ from jaxgrad._share import axes
 
 BLOCK = 32  # Steps. The first blocks are shorter, so that a large difference shows within four steps.
 ENTRIES = 32
+COMPARED_BYTES = 4 * (3 * ENTRIES + 1)
 SMOOTHING = 0.25  # The weight of the newest block in the correlation.
 _LARGEST = 1e15  # Its square, summed over the workers, is finite.
 _ROUNDING = 1e-5  # Below this part of the mean square, a variance between the workers is float32's error.
@@ -36,6 +37,11 @@ class HeterogeneityState(NamedTuple):
     correlation: (
         Array  # Between the deviations of two blocks in a row, as a running mean. The same on all workers.
     )
+
+
+def interval_for(every: int) -> int:
+    """The steps between two comparisons, which so fall on the ends of windows of `every` steps."""
+    return -(-BLOCK // every) * every
 
 
 def init() -> HeterogeneityState:

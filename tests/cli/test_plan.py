@@ -23,9 +23,9 @@ def test_every_recipe_for_70b_parameters_on_1024_workers(capsys, tmp_path):
     assert options["dense"]["bytes_per_worker"] == pytest.approx(dense)
     assert options["cast"]["bytes_per_worker"] == pytest.approx(dense / 2, rel=1e-3)
     assert options["shared_rmsprop"]["bytes_per_worker"] < dense / 100
-    # None; a residual; an anchor and the outer momentum.
+    # None; a residual; an anchor and the outer momentum. The correction for different data adds two copies.
     memory = [options[name]["extra_memory"] for name in ("cast", "shared_rmsprop", "diloco")]
-    assert memory == [0, 4 * 70e9, 8 * 70e9]
+    assert memory == [0, 12 * 70e9, 16 * 70e9]
     assert imread(tmp_path / "new" / "plan.png").std() > 0
 
 

@@ -65,15 +65,15 @@ SHARED = {
 }
 # The workers' parameters differ until a flush.
 DRIFTING = {
-    "shared_rmsprop_late": jg.shared_rmsprop(RATE, delay=1, **ON_AXIS),
+    "shared_rmsprop_late": jg.shared_rmsprop(RATE, delay=1, iid=True, **ON_AXIS),
     "shared_soap_in_windows": jg.shared_soap(RATE, fewer_bytes=126, **ON_AXIS),
-    "muloco": jg.muloco(RATE, every=2, **ON_AXIS),
+    "muloco": jg.muloco(RATE, every=2, iid=True, **ON_AXIS),
 }
 HOLDERS = {
     "accumulate": lambda tx: jg.accumulate(optax.chain(jg.share(**ON_AXIS), tx), 2),
     "skip_nonfinite": lambda tx: jg.skip_nonfinite(optax.chain(jg.share(**ON_AXIS), tx), **ON_AXIS),
-    "local_steps": lambda tx: jg.local_steps(tx, 2, average_state=True, **ON_AXIS),
-    "streaming": lambda tx: jg.diloco(tx, 2, outer_momentum=0.3, fragments=2, delay=1, **ON_AXIS),
+    "local_steps": lambda tx: jg.local_steps(tx, 2, average_state=True, iid=True, **ON_AXIS),
+    "streaming": lambda tx: jg.diloco(tx, 2, outer_momentum=0.3, fragments=2, delay=1, iid=True, **ON_AXIS),
 }
 OURS = ALONE | SHARED | DRIFTING | {name: hold(SGD) for name, hold in HOLDERS.items()}
 

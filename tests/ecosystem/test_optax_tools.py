@@ -81,7 +81,7 @@ def test_an_optimizer_inside_accumulate_sees_the_mean_of_workers_and_window(name
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_inside_local_steps(name):
     inner = OPTIMIZERS[name]()
-    team = Team(jg.local_steps(inner, 2, axis_name=AXIS), PARAMS, WORKERS)
+    team = Team(jg.local_steps(inner, 2, axis_name=AXIS, iid=True), PARAMS, WORKERS)
     apart = Team(inner, PARAMS, WORKERS)
     assert_close(team.train(grads_at(0)), apart.train(grads_at(0)))
     assert_close(team.train(grads_at(1)), mean(apart.train(grads_at(1))))

@@ -48,9 +48,9 @@ feedback, codec = jg.error_feedback, jg.Compressor.from_codec
 share = functools.partial(jg.share, axis_name=AXIS)
 all_gather = functools.partial(share, method="all_gather")
 all_to_all = functools.partial(share, method="all_to_all")
-shared_rmsprop = functools.partial(jg.shared_rmsprop, axis_name=AXIS, weight_decay=0.1, mask=True)
+shared_rmsprop = functools.partial(jg.shared_rmsprop, axis_name=AXIS, weight_decay=0.1, mask=True, iid=True)
 shared_soap = functools.partial(jg.shared_soap, axis_name=AXIS, weight_decay=0.1, mask=True)
-muloco = functools.partial(jg.muloco, axis_name=AXIS, weight_decay=0.1, mask=True)
+muloco = functools.partial(jg.muloco, axis_name=AXIS, weight_decay=0.1, mask=True, iid=True)
 # With a tiny `eps` every entry of the first update has one magnitude, and rounding alone would select.
 recipe = functools.partial(shared_rmsprop, eps=4.0)
 # `shared_soap` takes no `eps`, so its gradients are of the size of the root of its own.

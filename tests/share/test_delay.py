@@ -59,7 +59,7 @@ def test_a_nan_shows_a_step_later_and_is_not_kept():
 @pytest.mark.parametrize("recipe", [jg.shared_rmsprop, jg.shared_soap])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_workers_run_ahead_of_one_model_and_meet_at_a_flush(recipe, dtype):
-    team = Team(recipe(0.1, axis_name=AXIS, delay=1), PARAMS.astype(dtype), WORKERS)
+    team = Team(recipe(0.1, axis_name=AXIS, delay=1, iid=True), PARAMS.astype(dtype), WORKERS)
     for grads in GRADS:
         params, state = team.train(grads.astype(dtype), flush=False).astype("f4"), team.state[1]
         common = params - state.lead

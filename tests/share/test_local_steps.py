@@ -29,7 +29,7 @@ def test_a_flush_takes_in_every_workers_last_steps_once():
 
 
 def test_weights_and_a_worker_without_data():
-    team = Team(jg.local_steps(optax.sgd(0.1, momentum=0.5), 2, axis_name=AXIS), ONE, 3)
+    team = Team(jg.local_steps(optax.sgd(0.1, momentum=0.5), 2, axis_name=AXIS, iid=True), ONE, 3)
     team.train(np.float32([1, 2, np.nan]), weight=[1, 1, 0])
     end = team.train(np.float32([np.nan, 2, np.nan]), weight=[0, 2, 0])
     np.testing.assert_allclose(end, 1 - (1 * 0.1 + 3 * 0.5) / 4, rtol=1e-6)
@@ -38,7 +38,9 @@ def test_weights_and_a_worker_without_data():
 
 @pytest.mark.parametrize(("average_state", "trace"), [(False, [1, 2]), (True, [1.5, 1.5])])
 def test_average_state(average_state, trace):
-    team = Team(jg.local_steps(optax.sgd(0.1, 0.5), 1, axis_name=AXIS, average_state=average_state), ONE, 2)
+    team = Team(
+        jg.local_steps(optax.sgd(0.1, 0.5), 1, axis_name=AXIS, iid=True, average_state=average_state), ONE, 2
+    )
     team.train(GRADS)
     assert team.state.inner[0].trace.tolist() == trace
 
@@ -60,7 +62,7 @@ def test_the_anchor_keeps_moves_too_small_for_bfloat16():
 
 def test_diloco_matches_the_papers_algorithm():
     grads = heavy_tailed(1, 3, 2, 4, 5)
-    team = Team(jg.diloco(optax.sgd(0.1), 2, axis_name=AXIS), np.ones(5, np.float32), 4)
+    team = Team(jg.diloco(optax.sgd(0.1), 2, axis_name=AXIS, iid=True), np.ones(5, np.float32), 4)
     anchor, momentum = np.ones(5), 0
     for window in grads:
         outer_gradient = 0.1 * np.float64(window).sum(axis=0).mean(axis=0)
@@ -71,7 +73,7 @@ def test_diloco_matches_the_papers_algorithm():
 
 @pytest.mark.parametrize("options", [{}, {"fragments": 2}, {"fragments": 2, "delay": 1}], ids=str)
 def test_weights_loaded_after_init_are_no_move(options):
-    team = Team(jg.diloco(optax.sgd(0.1), 2, axis_name=AXIS, **options), np.zeros(4, np.float32), 2)
+    team = Team(jg.diloco(optax.sgd(0.1), 2, axis_name=AXIS, iid=True, **options), np.zeros(4, np.float32), 2)
     team.params = team.params + 5
     assert all((team.train(np.zeros((2, 4), np.float32)) == 5).all() for _ in range(8))
 

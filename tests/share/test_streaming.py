@@ -57,7 +57,9 @@ def test_each_fragment_is_merged_in_its_turn(fragments, delay, how):
     grads = [jax.tree.map(lambda x, i=i: heavy_tailed(i, WORKERS, *x.shape), PARAMS) for i in range(STEPS)]
     weights = np.random.default_rng(0).integers(0, 4, (STEPS, WORKERS)).astype("f4") + np.eye(WORKERS)[0]
     options = {"outer": optax.scale(-0.5), "fragments": fragments, "delay": delay}
-    team = Team(jg.local_steps(optax.sgd(1.0), EVERY, axis_name=AXIS, **options), PARAMS, WORKERS, how)
+    team = Team(
+        jg.local_steps(optax.sgd(1.0), EVERY, axis_name=AXIS, iid=True, **options), PARAMS, WORKERS, how
+    )
     expected = reference(flat(owner), [flat(g, WORKERS) for g in grads], weights, fragments, delay)
     for step in range(STEPS):
         params = flat(
@@ -73,7 +75,7 @@ def test_each_fragment_is_merged_in_its_turn(fragments, delay, how):
 @pytest.mark.slow
 @pytest.mark.parametrize("shapes", [[(32, 64, 64), (1000, 64), (64,)], [(64, 64)] * 12 + [(64,)] * 12])
 def test_the_peak_falls_by_the_number_of_fragments(shapes):
-    tx = jg.local_steps(optax.sgd(1.0), 8, axis_name=AXIS, fragments=4, delay=1)
+    tx = jg.local_steps(optax.sgd(1.0), 8, axis_name=AXIS, iid=True, fragments=4, delay=1)
     params = [jnp.zeros(shape) for shape in shapes]
     arguments = jax.eval_shape(lambda: stacked((params, tx.init(params), params), 2))
     sent, dense = jg.traffic(on_workers(tx.update, 2), *arguments), 4 * sum(x.size for x in params)
@@ -81,7 +83,9 @@ def test_the_peak_falls_by_the_number_of_fragments(shapes):
     assert max(each.bytes_per_run for each in sent.collectives) == pytest.approx(dense / 4, rel=0.05)
 
 
-@pytest.mark.parametrize("window", [jg.accumulate, lambda tx, n: jg.local_steps(tx, n, axis_name=AXIS)])
+@pytest.mark.parametrize(
+    "window", [jg.accumulate, lambda tx, n: jg.local_steps(tx, n, axis_name=AXIS, iid=True)]
+)
 def test_a_window_can_be_differentiated(window):
     tx = window(optax.sgd(0.5), 2)
 
@@ -103,4 +107,4 @@ def test_a_window_can_be_differentiated(window):
 )
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
-        jg.local_steps(optax.sgd(1.0), EVERY, axis_name=AXIS, **options)
+        jg.local_steps(optax.sgd(1.0), EVERY, axis_name=AXIS, iid=True, **options)

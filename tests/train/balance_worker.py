@@ -27,7 +27,9 @@ def main(folder):
         jax.debug.callback(watch, batch[0])
         return w * 0 + batch.mean()
 
-    init, step = jaxgrad.data_parallel(loss_fn, jaxgrad.local_steps(optax.sgd(0.1), 15, axis_name="workers"))
+    init, step = jaxgrad.data_parallel(
+        loss_fn, jaxgrad.local_steps(optax.sgd(0.1), 15, axis_name="workers", iid=True)
+    )
     batches = [np.full(2, 1000 * rank + i, "f4") for i in range(BATCHES)]
     listeners = [jaxgrad.Checkpoint(folder / "run"), EachStep(losses.append)]
     options = {"listeners": listeners, "progress": False, "balance": True}

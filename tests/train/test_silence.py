@@ -17,7 +17,11 @@ ON_AXIS = {"axis_name": "workers"}
 
 
 @pytest.mark.parametrize(
-    "tx", [jaxgrad.local_steps(optax.sgd(0.1), 4, **ON_AXIS), jaxgrad.accumulate(jaxgrad.share(**ON_AXIS), 4)]
+    "tx",
+    [
+        jaxgrad.local_steps(optax.sgd(0.1), 4, iid=True, **ON_AXIS),
+        jaxgrad.accumulate(jaxgrad.share(**ON_AXIS), 4),
+    ],
 )
 def test_every_collective_is_at_the_end_of_a_window(tx):
     init, step = jaxgrad.data_parallel(loss_fn, tx, 2, weight_fn=lambda batch: batch["y"].sum())
@@ -56,9 +60,9 @@ def test_a_step_does_not_copy_the_moments():
 
 @pytest.mark.slow
 def test_a_window_does_not_copy_the_model():
-    adamw, recipe = optax.adamw(0.1), jaxgrad.shared_rmsprop(0.1, **ON_AXIS)
+    adamw, recipe = optax.adamw(0.1), jaxgrad.shared_rmsprop(0.1, iid=True, **ON_AXIS)
     # The local update, and the change that a window's end sends.
-    assert temporaries(jaxgrad.local_steps(adamw, 4, **ON_AXIS)) <= 2.25
+    assert temporaries(jaxgrad.local_steps(adamw, 4, iid=True, **ON_AXIS)) <= 2.25
     assert temporaries(jaxgrad.accumulate(recipe, 4)) <= temporaries(recipe) + 1.25
 
 
