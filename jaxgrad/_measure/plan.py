@@ -60,8 +60,8 @@ def plan(
         A report with `.options`, `.best` and `.plot(path)`, which prints as a table with the verdict. An option
         has `name`, `code`, `every`, `bytes_per_worker` (to other workers), `bytes_inside_worker`, `extra_memory`,
         `memory_per_device`, `codec_time`, `latency_time`, `transfer_time`, `overlap_time` and `step_time`.
-        Extra memory is a worker's residuals, control variates, anchors and outer momentum. A device's memory is its share of the
-        parameters, gradients and all state. Neither counts activations or other buffers of a step.
+        Extra memory is a worker's residuals, control variates, anchors and outer momentum. A device's memory is its
+        share of the parameters, gradients and all state. Neither counts activations or other buffers of a step.
 
     Example:
         >>> link = {"workers": 8, "bandwidth": "10Mbit", "latency": "5ms"}
