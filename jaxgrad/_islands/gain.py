@@ -6,6 +6,9 @@ from typing import NamedTuple
 _PROMPT = 2  # Up to so many steps late, a member need not allow for what the others are doing meanwhile.
 _NOISY = 16  # Up to here, the members' updates are mostly independent noise.
 _AVERAGED = 128  # From here on each member has made the same progress by itself, and it must count once.
+_SLOWED = (
+    32  # From here on, members at their full rate would drift too far apart for their mean to be of use.
+)
 # What was added to the unsent buffer leaves it over many messages, so a spell of lateness counts for as many.
 _MEMORY = 0.98
 
@@ -22,9 +25,12 @@ def weights(members: int, lateness: float) -> Weights:
 
     The gain is `1 / sqrt(members)` while they are about on time, and falls to the plain average. A member's own weight
     rises from the gain to 1, so that it runs ahead by what the others will add, and does not add that a second time.
+    Very late, both fall in proportion.
     """
     gain = members ** (-(1 + _between(_NOISY, _AVERAGED, lateness)) / 2)
-    return Weights(gain, own=gain ** (1 - _between(_PROMPT, _NOISY, lateness)))
+    own = gain ** (1 - _between(_PROMPT, _NOISY, lateness))
+    part = _SLOWED / max(lateness, _SLOWED) if members > 1 else 1.0
+    return Weights(part * gain, part * own)
 
 
 def _between(low: float, high: float, x: float) -> float:

@@ -68,8 +68,8 @@ def test_members_that_have_read_all_messages_hold_the_plain_sum(dtype):
         )
 
 
-def test_the_gain_falls_from_the_root_to_the_average():
-    gains = [gain.weights(16, late).gain for late in (0, 16, 45, 200, 1e9)]
-    assert gains == pytest.approx([1 / 4, 1 / 4, 1 / 8, 1 / 16, 1 / 16], rel=0.01)
+def test_the_gain_falls_from_the_root_to_the_average_and_then_further():
+    gains = [gain.weights(16, late).gain for late in (0, 16, 32, 128, 1280)]
+    assert gains == pytest.approx([1 / 4, 1 / 4, 16 ** (-2 / 3), 1 / 64, 1 / 640], rel=0.01)
     assert gain.weights(1, 200) == (1, 1)
-    assert [gain.weights(16, late).own for late in (0, 2, 16, 200)] == pytest.approx([1 / 4, 1 / 4, 1, 1])
+    assert [gain.weights(16, late).own for late in (0, 2, 16, 64)] == pytest.approx([1 / 4, 1 / 4, 1, 1 / 2])
