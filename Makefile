@@ -33,7 +33,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build $(ARGS)
 
 # The compilers install into an environment of their own, and need no peer.
-bench: $(if $(filter accelerators soap,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch) $(if $(filter islands,$(ARGS)),install-minio)
+bench: $(if $(filter accelerators soap islands_h100,$(ARGS)),$(VENV)/.base,$(VENV)/.bench torch) $(if $(filter islands,$(or $(ARGS),islands)),install-minio)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # With the JAX that PYTHON already has. It installs nothing.

@@ -22,6 +22,8 @@ _SECTIONS = (
     "sharded",
     "accelerators",
     "soap",
+    "islands",
+    "islands_h100",
 )
 
 
@@ -53,11 +55,27 @@ def _soap() -> str:
     return f"{text}\nCompiled on {_processor()} with jax {version('jax')}."
 
 
+def _islands_h100() -> str:
+    text = environment.run("-m", "benchmarks.islands.h100")
+    return f"{text}\nCompiled on {_processor()} with jax {version('jax')}."
+
+
+def _islands() -> str | None:
+    from benchmarks.islands import site, tables
+
+    if reason := site.why_unavailable():
+        print(f"Skipped the islands: {reason}.", file=sys.stderr)
+        return None
+    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "obstore", "torch"))
+    return f"{tables.tables()}\n\nOn {_processor()}; {versions}."
+
+
 # The sections that run in the compilers' own environment.
 _COMPILED = {
     "accelerators": ("the accelerators", _accelerators),
     "sharded": ("the sharded models", _sharded),
     "soap": ("SOAP", _soap),
+    "islands_h100": ("the islands' estimate", _islands_h100),
 }
 
 
@@ -70,6 +88,8 @@ def _measure(section: str) -> str | None:
             return None
         environment.install()
         return table()
+    if section == "islands":
+        return _islands()
     import jax
 
     if section == "scaling":

@@ -15,16 +15,16 @@ import numpy as np
 from benchmarks import link, mlp, overlap
 from benchmarks.report import Row
 
-_DENSE_STEPS = 48
-_RATE = 1e-3  # Of 3e-4, 1e-3 and 3e-3, the best for the dense run.
-_SMOOTHED = 4  # The last steps, whose mean loss counts.
+DENSE_STEPS = 48
+RATE = 1e-3  # Of 3e-4, 1e-3 and 3e-3, the best for the dense run.
+SMOOTHED = 4  # The last steps, whose mean loss counts.
 _OURS = {"shared_rmsprop": "`shared_rmsprop`", "delay": "`shared_rmsprop(delay=1)`"}
-_RANKS = (4, 32)
+RANKS = (4, 32)
 
 Train = Callable[[np.ndarray], float]
 
 
-def _jax_trainer(name: str) -> Train:
+def jax_trainer(name: str) -> Train:
     import jax
     import jax.numpy as jnp
     import optax
@@ -34,9 +34,9 @@ def _jax_trainer(name: str) -> Train:
     jaxgrad.initialize()
     pmean = optax.stateless(lambda grads, _: jax.lax.pmean(grads, "workers"))
     ours = jaxgrad.shared_rmsprop(
-        _RATE, axis_name="workers", weight_decay=0, iid=True, delay=int(name == "delay")
+        RATE, axis_name="workers", weight_decay=0, iid=True, delay=int(name == "delay")
     )
-    tx = optax.chain(pmean, optax.adam(_RATE)) if name == "dense" else ours
+    tx = optax.chain(pmean, optax.adam(RATE)) if name == "dense" else ours
     init, step = jaxgrad.data_parallel(functools.partial(mlp.loss, tanh=jnp.tanh), tx)
     state = [init(mlp.weights())]
     rows = jax.NamedSharding(state[0].step.sharding.mesh, jax.P("workers"))
@@ -48,18 +48,18 @@ def _jax_trainer(name: str) -> Train:
     return train
 
 
-def _torch_trainer(rank: int) -> Train:
+def torch_trainer(rank: int) -> Train:
     import torch
 
     from benchmarks import link_torch
 
     link_torch.start()
-    return link_torch.powersgd(rank, functools.partial(torch.optim.Adam, lr=_RATE, fused=True))
+    return link_torch.powersgd(rank, functools.partial(torch.optim.Adam, lr=RATE, fused=True))
 
 
 def _trained(name: str, size: int, steps: int) -> list[tuple[float, float]]:
     """After each step, the seconds since before the first was compiled, and this process's loss."""
-    train = _torch_trainer(int(name)) if name.isdigit() else _jax_trainer(name)
+    train = torch_trainer(int(name)) if name.isdigit() else jax_trainer(name)
     rng, start = np.random.default_rng(int(os.environ["RANK"])), time.perf_counter()
     losses = (train(rng.standard_normal((size, mlp.WIDTH), np.float32)) for _ in range(steps))
     return [(time.perf_counter() - start, loss) for loss in losses]
@@ -69,19 +69,19 @@ def rows() -> list[Row]:
     """The others get three times the dense run's steps. One that does not get there shows as infinite."""
     size = overlap.batch_size()
 
-    def run(name: Any, steps: int = 3 * _DENSE_STEPS) -> list[tuple[float, float]]:
+    def run(name: Any, steps: int = 3 * DENSE_STEPS) -> list[tuple[float, float]]:
         found = link.run_pair(
             overlap.RATE, __name__, name, size, steps, round_trip_ms=50, env=link.KEEP_MEMORY
         )
-        windows = (found[end - _SMOOTHED : end] for end in range(_SMOOTHED, steps + 1))
+        windows = (found[end - SMOOTHED : end] for end in range(SMOOTHED, steps + 1))
         return [(each[-1][0], statistics.fmean(loss for _, loss in each)) for each in windows]
 
-    dense_seconds, goal = run("dense", _DENSE_STEPS)[-1]
+    dense_seconds, goal = run("dense", DENSE_STEPS)[-1]
 
     def seconds(name: Any) -> float:
         return next((at for at, loss in run(name) if loss <= goal), math.inf)
 
-    hook_seconds, rank = min((seconds(rank), rank) for rank in _RANKS)
+    hook_seconds, rank = min((seconds(rank), rank) for rank in RANKS)
     peers = {"dense `pmean`": dense_seconds, f"PyTorch DDP, PowerSGD rank {rank}": hook_seconds}
     ours = {f"50 ms: {title}, to dense's final loss": seconds(name) for name, title in _OURS.items()}
     return [Row(work, own, *peer, "s") for work, own in ours.items() for peer in peers.items()]

@@ -38,7 +38,7 @@ def described_devices(target: str, count: int) -> list[Any]:
     return topologies.get_topology_desc(f"v5e:{_V5E_SLICES[count]}", "tpu").devices[:count]
 
 
-def _estimate_us(target: str, text: str) -> float:
+def estimate_us(target: str, text: str) -> float:
     if target == "H100":
         return sum(map(float, re.findall(r'"reification_cost":\[\{.*?"exec_time_us":([\d.e+-]+)', text)))
     return sum(map(int, re.findall(r'"estimated_cycles":"?(\d+)', text))) / _V5E_CYCLES_PER_US
@@ -54,4 +54,4 @@ def compile_for(target: str, tx: optax.GradientTransformation, params: Any, work
     seconds, text = time.perf_counter() - start, compiled.as_text()
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
     temporaries = compiled.memory_analysis().temp_size_in_bytes / size
-    return Compiled(_estimate_us(target, text), temporaries, seconds, programs.slow_in_compiled(text))
+    return Compiled(estimate_us(target, text), temporaries, seconds, programs.slow_in_compiled(text))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgrad import _checks
 from jaxgrad._compress.rules import Rule, Rules
@@ -85,12 +86,12 @@ class Places:
     def _check(replica: Replica, trained: list[str]) -> None:
         if any(_checks.is_traced(x) for x in jax.tree.leaves(replica)):
             raise TypeError("An Island works between steps: call it outside jit.")
-        if not any(jnp.size(x) for x in replica.params.values()):
+        if not any(np.size(x) for x in replica.params.values()):
             raise ValueError("The outbox holds no parameters that are floats.")
         for name in trained:
             param, unsent = replica.params[name], replica.state.unsent[name]
             has_master = replica.state.master is not None and replica.state.master[name] is not None
-            if jnp.shape(param) != unsent.shape or has_master == (jnp.result_type(param) == unsent.dtype):
+            if np.shape(param) != unsent.shape or has_master == (jnp.result_type(param) == unsent.dtype):
                 raise ValueError(
                     f"The state was made for another shape or dtype of {name!r} than {jax.typeof(param).str_short()}. "
                     "Call init on these parameters."

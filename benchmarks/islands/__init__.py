@@ -1,0 +1,1 @@
+"""`make bench ARGS=islands`: real members around a real MinIO."""
