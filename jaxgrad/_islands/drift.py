@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgrad._islands.messages import Message
-from jaxgrad._share.drift import ON_IF_COSTLY, rate_for
+from jaxgrad._share.drift import rate_for
 from jaxgrad._share.heterogeneity import SMOOTHING
 
+_ON = 0.4  # The correlation at which a member starts to send, and twice that at which it stops.
 # The part of the control variates that fades while every member sends once. One that leaves takes its own along, and
 # only this brings the others' back to a sum of zero.
 _LEAK = 0.01
@@ -54,7 +55,7 @@ class Drift:
             self._compare(samples)
         elif not members:
             self.correlation *= 1 - SMOOTHING
-        self._differs = self.correlation > ON_IF_COSTLY / (2 if self._differs else 1)
+        self._differs = self.correlation > _ON / (2 if self._differs else 1)
 
     def _compare(self, samples: dict[str | None, np.ndarray]) -> None:
         rows = np.array(list(samples.values()), float)
@@ -72,6 +73,11 @@ class Drift:
             self._samples[message.member] = np.array(message.sample)
         if message.share:
             self._quiet = 0
+
+    @property
+    def messages_per_update(self) -> int:
+        """Those for the control variates come on top of what `fewer_bytes` allows."""
+        return 2 if self._differs else 1
 
     def next_sample(self) -> list[float] | None:
         """For this member's next message. Each goes out once, at three digits."""
@@ -91,7 +97,7 @@ class Drift:
     def control(self, arrived: list[Message], share: float) -> Control | None:
         """For the messages with a control variate that have come, and this member's own. None if nothing changes."""
         before = self._rate
-        rate = rate_for(max(self.correlation, ON_IF_COSTLY / 2)) if self._quiet < _PATIENCE else 0.0
+        rate = rate_for(max(self.correlation, _ON / 2)) if self._quiet < _PATIENCE else 0.0
         if not (arrived or share or (before and not rate)):
             return None
         self._rate, shares = rate, share + sum(message.share for message in arrived)

@@ -46,7 +46,8 @@ class Island:
         compressor: Encodes the messages, and must be the same for all members. The outbox is its error feedback.
             `"auto"` is `best_of(64, pool=65536)`, and None sends dense messages.
         fewer_bytes: A member sends so rarely that neither its uploads nor its downloads exceed those of a dense float32
-            all-reduce, divided by this. 0 sends as often as the steps and the link allow.
+            all-reduce, divided by this. 0 sends as often as the steps and the link allow. While the members'
+            data is found to differ, it sends up to twice as often.
         name: For `jaxgrad status`. By default the machine's.
 
     Example:

@@ -84,6 +84,7 @@ class Session:
         room = 2 if background.seconds_to_store < now - self._called else 1
         self._steps, self._called = steps, now
         window = pace.steps_per_message(self.member.run.model, self.member.membership.size, self._fewer_bytes)
+        window /= self._drift.messages_per_update if self._drift else 1
         is_due = steps > self._reported and self._credit >= window
         orders = self._orders(send=is_due and background.has_read and len(background.outgoing) < room)
         if self._message:

@@ -24,9 +24,9 @@ from jaxgrad._kernels.varying import vary_like
 from jaxgrad._share import axes, heterogeneity
 from jaxgrad._share.sharing import Sharing
 
-# The correlations at which the correction starts, and twice those at which it stops. With windows and between islands
-# it costs much of the link, and the parameters differ, which makes the gradients differ a little on any data.
-_ON, ON_IF_COSTLY = 0.2, 0.6
+# The correlations at which the correction starts, and twice those at which it stops. With windows it costs several
+# times their bytes, and the parameters differ, which makes the gradients differ a little on any data.
+_ON, _ON_WITH_WINDOWS = 0.2, 0.6
 # A control variate moves by this part of a corrected gradient, times the cube of the correlation. A small
 # difference takes long to tell from noise, and a large one must be followed closely.
 _RATE = 0.2
@@ -115,7 +115,7 @@ class DriftCorrection:
             interval=heterogeneity.interval_for(self.every),
         )
         noise = heterogeneity.noise_level(grads, axes.worker_count(self.axis_name))
-        on = ON_IF_COSTLY if self.every > 1 else min(max(_ON, 4 * noise), ON_IF_COSTLY)
+        on = _ON_WITH_WINDOWS if self.every > 1 else min(max(_ON, 4 * noise), _ON_WITH_WINDOWS)
         correcting = measured.correlation > jnp.where(state.correcting > 0, on / 2, on)
         mean_weight = state.mean_weight + _WEIGHT_RATE * active * (own_weight - state.mean_weight)
         is_due = correcting & (measured.steps % max(2, self.every // 16) == 0)

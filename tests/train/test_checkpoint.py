@@ -218,4 +218,6 @@ def test_what_cannot_be_saved_or_found(tmp_path):
 def test_the_committed_checkpoint_of_each_format_still_opens(version):
     folder = make_fixture.FIXTURES / f"format-{version}"
     state = jaxgrad.restore(folder, make_fixture.trainer(2)[0])
-    assert make_fixture.values(state) == json.loads((folder / "values.json").read_text())
+    values, saved = make_fixture.values(state), json.loads((folder / "values.json").read_text())
+    assert {path: values[path] for path in saved} == saved
+    assert all(version < 3 and not np.any(values[path]) for path in values.keys() - saved.keys())

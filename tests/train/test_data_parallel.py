@@ -305,7 +305,7 @@ def test_unreplicate_takes_keys_numpy_arrays_and_scalars():
 
 @pytest.mark.slow
 def test_weight_decay_does_not_copy_a_large_parameter():
-    tx = jaxgrad.shared_rmsprop(0.1, axis_name="workers")
+    tx = jaxgrad.shared_rmsprop(0.1, axis_name="workers", iid=True)
     init, step = jaxgrad.data_parallel(lambda w, x: jnp.mean((x @ w) ** 2), tx, 2)
     state = jax.eval_shape(init, jax.ShapeDtypeStruct((512, 512), jnp.float32))
     text = step.lower(state, jax.ShapeDtypeStruct((8, 512), jnp.float32)).compile().as_text()
