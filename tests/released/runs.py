@@ -28,8 +28,10 @@ SHARDED = {
 }
 # What these send is not pinned, so their steps after the checkpoint are not either.
 DEFAULTS = {
-    "default": lambda: jg.shared_rmsprop(0.01, axis_name=AXIS),
-    "default_schedule": lambda: jg.shared_rmsprop(optax.cosine_decay_schedule(0.01, 200), axis_name=AXIS),
+    "default": lambda: jg.shared_rmsprop(0.01, axis_name=AXIS, mask=True),
+    "default_schedule": lambda: jg.shared_rmsprop(
+        optax.cosine_decay_schedule(0.01, 200), axis_name=AXIS, mask=True
+    ),
 }
 PINNED = {
     "masked_momentum": lambda: descend(jg.share_masked_momentum(feedback(jg.top_k(3)), axis_name=AXIS)),
