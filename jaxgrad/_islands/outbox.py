@@ -94,7 +94,7 @@ def outbox(
     """
     _checks.transformation("inner", inner)
     rate = learning_rate if callable(learning_rate) else _checks.number("learning_rate", learning_rate, 0)
-    weight_decay = _checks.number("weight_decay", weight_decay, 0)
+    decay: Any = _checks.number("weight_decay", weight_decay, 0)
     direction = in_wide_dtype(optax.with_extra_args_support(inner))
 
     def init(params: Any) -> OutboxState:
@@ -122,8 +122,8 @@ def outbox(
         if not iid:
             updates, state = with_auto_axes(_corrected, specs_of((updates, state)), updates, state)
         directions, inner_state = direction.update(widen(updates), state.inner, params, **extra)
-        if not is_zero(weight_decay):
-            directions = decayed(directions, params, -weight_decay, mask, matrices, grads=updates)
+        if not is_zero(decay):
+            directions = decayed(directions, params, -decay, mask, matrices, grads=updates)
         step_size: Any = rate(state.count + state.other_steps) if callable(rate) else rate
 
         def one(grad: Any, direction: Any, unsent: Any, master: Any, param: Any) -> tuple[Any, Any, Any]:

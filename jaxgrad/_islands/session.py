@@ -200,7 +200,7 @@ class Session:
             other_steps=member.step - self._reported,
             is_done=is_done,
             controls=len(controls),
-            control=control and (*control, member.composed - 1),
+            control=control and (control.keep, control.share, control.rate, member.composed - 1),
         )
 
     def _sort_delivery(self) -> list[Message]:

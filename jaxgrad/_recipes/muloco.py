@@ -49,9 +49,8 @@ def muloco(
         learning_rate: A number or a schedule, which counts steps.
         axis_name: The workers' axis.
         every: The steps in a window, as for `local_steps`.
-        weight_decay: Decoupled, as in AdamW, and only for Muon's leaves. A worker leaves out a leaf whose
-            gradient is all zeros.
-        mask: Which of those decay, as in `optax.adamw`. By default all do.
+        weight_decay: Decoupled, as in AdamW, and only for Muon's leaves.
+        mask: Which of those decay, as in `optax.adamw`. By default all whose gradient is not all zeros.
         matrices: As for `scale_by_soap`. A leaf with both rows and columns gets Muon, and one with a single `-` is
             an embedding.
         fragments: As for `local_steps`.
@@ -85,8 +84,9 @@ def muloco(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         # Muon reads the parameters only to decay them.
-        decays = for_each_leaf("mask", True if mask is None else mask, params)
-        decaying = jax.tree.map(lambda p, g, on: p * on * jnp.any(g != 0), params, updates, decays)
+        has_gradient = jax.tree.map(lambda g: jnp.any(g != 0), updates)
+        decays = has_gradient if mask is None else for_each_leaf("mask", mask, params)
+        decaying = jax.tree.map(jnp.multiply, params, decays)
         return muon_for(updates).update(jax.tree.map(bounded, updates), state, decaying, **extra)
 
     return diloco(

@@ -68,7 +68,7 @@ def share_own_updates(
 
     sharing = Sharing(choose, axis_name)
     names = axes.names(axis_name)
-    weight_decay = check_weight_decay(weight_decay)
+    decay = check_weight_decay(weight_decay)
     correction = None if iid else DriftCorrection(axis_name)
     # A worker without data leaves its statistics alone, but keeps pace with the others' schedule.
     local = in_wide_dtype(
@@ -102,7 +102,7 @@ def share_own_updates(
                 own_update(*drafted((updates, before)), weight=None)[0] if elementwise and is_whole else None
             )
             out, new_shared = sharing.run(own, shared, gain, active, draft)
-        if not is_zero(weight_decay):
+        if not is_zero(decay):
             # The exchange counts the steps that had any weight, just as the schedule does.
             rate = learning_rate(shared.count) if callable(learning_rate) else learning_rate
             rate = rate if weight is None else jnp.where(active, rate, 0)
@@ -111,7 +111,7 @@ def share_own_updates(
                 common = jax.tree.map(
                     lambda u, p, lead: p - lead if is_numeric(u) else p, out, params, shared.lead
                 )
-            out = decayed(out, common, rate * weight_decay, mask, matrices, axis_names=names)
+            out = decayed(out, common, rate * decay, mask, matrices, axis_names=names)
         if delay:
             out, new_shared = delays.run_ahead(out, params, new_shared, _LEAD / axes.worker_count(axis_name))
         elif params is not None:

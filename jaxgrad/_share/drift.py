@@ -5,6 +5,7 @@ where their scaled steps cancel, and not where their gradients do. Each therefor
 gradient differs from the mean. The estimates add up to zero, so the mean gradient stays as it is.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ class DriftCorrection:
         )
 
         def run(agree_over: tuple[Hashable, ...], *args: Any) -> tuple[Any, DriftState]:
-            return with_auto_axes(lambda *args: self._correct(*args, agree_over), specs_of(args[:2]), *args)
+            return with_auto_axes(functools.partial(self._correct, agree_over), specs_of(args[:2]), *args)
 
         self._jitted = jax.jit(run, static_argnums=0)
 
@@ -102,7 +103,7 @@ class DriftCorrection:
         return (state.correcting > 0) & (place % max(self.every // 4, 1) == 0)
 
     def _correct(
-        self, grads: Any, state: DriftState, weight: Any, active: Array, agree_over: tuple[Hashable, ...]
+        self, agree_over: tuple[Hashable, ...], grads: Any, state: DriftState, weight: Any, active: Array
     ) -> tuple[Any, DriftState]:
         own_weight = jnp.ones((), jnp.float32) if weight is None else weight.astype(jnp.float32)
         measured = heterogeneity.update(

@@ -123,8 +123,10 @@ def local_steps(
 
     def own_state(params: Any) -> Any:
         count, weight = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
-        anchor, *rest = (None, None, streaming.init(params)) if streaming else averaging.init(params)
-        return LocalStepsState(count, weight, anchor, None, *rest, None, None)
+        anchor, outer_state, exchange_state = (
+            (None, None, streaming.init(params)) if streaming else averaging.init(params)
+        )
+        return LocalStepsState(count, weight, anchor, None, outer_state, exchange_state, None, None)
 
     def init(params: Any) -> Any:
         arrays = jax.tree.map(
