@@ -40,6 +40,7 @@ nav:
       - sharing.md
   - Guides:
       - choosing.md
+      - different-data.md
       - sharded.md
       - overlap.md
       - training.md

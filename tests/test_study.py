@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.study import measure, report
+from benchmarks.study import different_data, islands, measure, report
 from benchmarks.study.results import Results
 from benchmarks.study.search import best_rate
 from benchmarks.study.settings import SETTINGS
@@ -60,6 +60,9 @@ def test_the_docs_show_the_published_results():
     page = (ROOT / "docs/quality.md").read_text(encoding="utf-8")
     assert report.summary_table(PUBLISHED) in page
     assert report.sweep_table(PUBLISHED) in page
+    assert islands.table() in page
+    page = (ROOT / "docs/different-data.md").read_text(encoding="utf-8")
+    assert [table in page for table in different_data.tables()] == [True, True]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
