@@ -51,30 +51,46 @@ def _compile(cases: list[tuple[optax.GradientTransformation, Any]], workers: int
 def _growth(name: str, small: tuple[int, int], large: tuple[int, int], workers: int) -> list[Row]:
     """Rows for two models, each given as its number of leaves and their size."""
     tx = jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS, iid=True)
-    update, sharding = _mapped(tx, workers)
     trees = [[inputs.heavy_tailed()[i : i + size] for i in range(count)] for count, size in (small, large)]
-    compile_times, memories = _compile([(tx, params) for params in trees], workers)
+    return _against(
+        [(tx, params) for params in trees], workers, f"10× the {name}", f"{small[0]} × {small[1]:,}"
+    )
 
-    def spread(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * workers), sharding), tree)
 
-    contenders = {
-        str(i): donating(update, lambda p=p: spread(p), spread(tx.init(p)), spread(p))
-        for i, p in enumerate(trees)
-    }
+def _against(
+    cases: list[tuple[optax.GradientTransformation, Any]], workers: int, work: str, peer: str
+) -> list[Row]:
+    """The second case's time, memory and compile time against the first's."""
+    compile_times, memories = _compile(cases, workers)
+
+    def contender(tx: optax.GradientTransformation, params: Any) -> Any:
+        update, sharding = _mapped(tx, workers)
+
+        def spread(tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * workers), sharding), tree)
+
+        return donating(update, lambda: spread(params), spread(tx.init(params)), spread(params))
+
+    contenders = {str(i): contender(*case) for i, case in enumerate(cases)}
     figures = {"time": list(race(contenders, 9).values()), "memory": memories, "compile time": compile_times}
-    peer = f"{small[0]} × {small[1]:,}"
     return [
         Row(
-            f"10× the {name}: {what}",
-            tenfold,
+            f"{work}: {what}",
+            own,
             peer,
             base,
             as_cost=True,
             unit="MB" if what == "memory" else "ms",
         )
-        for what, (base, tenfold) in figures.items()
+        for what, (base, own) in figures.items()
     ]
+
+
+def _correction(workers: int) -> list[Row]:
+    """The default against `iid=True`, on gradients that are the same on all workers."""
+    params = [inputs.heavy_tailed()[i : i + 2**20].reshape(1024, 1024) for i in range(8)]
+    cases = [(jaxgrad.shared_rmsprop(0.01, axis_name=_AXIS, iid=iid), params) for iid in (True, False)]
+    return _against(cases, workers, "The default on shuffled data", "`iid=True`")
 
 
 def rows() -> list[Row]:
@@ -88,4 +104,5 @@ def rows() -> list[Row]:
         Row("Temporary memory of that update", memory, "the parameters", megabytes, as_cost=True, unit="MB"),
         *_growth("entries", (4, 400_000), (4, 4_000_000), workers),
         *_growth("leaves", (4, 400_000), (40, 400_000), workers),
+        *_correction(workers),
     ]

@@ -69,6 +69,15 @@ def test_links_to_files_lead_somewhere(page):
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 
 
+def test_the_readmes_figures_name_their_recipe_and_credit_the_delay_with_its_own_part():
+    figures = read("README.md").partition("## Figures")[2].partition("\n## ")[0]
+    own, _, of_rmsprop = figures.partition("The rest are `shared_rmsprop`'s")
+    assert all(re.search(r"`(shared|island)_soap`", item) for item in own.split("\n- ")[1:])
+    # Without the delay against dense and PyTorch, and then with it.
+    measured = re.findall(r"50 ms: `shared_rmsprop.*final loss.* (\S+×) as fast", read("docs/performance.md"))
+    assert re.findall(r"[\d.]+×", of_rmsprop.partition("Between cities")[2]) == measured[:4] != []
+
+
 def test_the_reference_holds_every_public_name():
     public = [name for name in vars(jaxgrad) if not name.startswith("_")]
     assert sorted(re.findall(r"^::: jaxgrad\.(\w+)$", read("docs/reference.md"), re.MULTILINE)) == sorted(
