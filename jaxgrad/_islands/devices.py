@@ -44,11 +44,15 @@ def placed(replica: Replica) -> Replica:
 
 
 def emptied(replica: Replica) -> Replica:
-    """A replica whose common model is its parameters, whatever was done to those since `init`."""
+    """A replica whose common model is its parameters, whatever was done to those since `init`.
+
+    A control variate from an earlier membership is switched off, and cleared when the correction next starts.
+    """
     params, state = replica
     unsent = jax.tree.map(jnp.zeros_like, state.unsent)
     master = state.master and jax.tree.map(lambda p, x: None if x is None else widen(p), params, state.master)
-    return Replica(params, state._replace(unsent=unsent, master=master))
+    off = jax.tree.map(jnp.zeros_like, state.control_rate)
+    return Replica(params, state._replace(unsent=unsent, master=master, control_rate=off))
 
 
 def one_worker(replica: Replica) -> dict[str, jax.ShapeDtypeStruct]:

@@ -42,3 +42,7 @@ def test_two_members_meet_where_their_gradients_cancel(tmp_path, iid, least, mos
     error = np.linalg.norm(model["params"] - BEST) / np.linalg.norm(TARGETS[0] - TARGETS[1])
     assert least < error < most
     np.testing.assert_allclose(model["params"], held[0][0], atol=0.05)
+    if not iid:  # Alone, the old control variate would cancel against nobody's.
+        assert held[0][1].control_rate > 0
+        with jg.Island(tmp_path, **options) as again:
+            assert again.join(*held[0])[1].control_rate == 0
