@@ -48,7 +48,8 @@ def codec_times(recipes: list[Recipe], leaves: Leaves, workers: int) -> dict[str
     for recipe in recipes:
         # By all-to-all, a worker encodes about once and decodes twice, as if it gathered from two.
         peers = 2 if recipe.method(workers) == "all_to_all" else workers
-        updates.append(_Update(recipe.build(_RATE, peers), peers, recipe.every))
+        # The correction for different data does not run on this noise, but would hold buffers for all the peers.
+        updates.append(_Update(recipe.build(_RATE, peers, iid=True), peers, recipe.every))
     with ThreadPoolExecutor() as pool:
         # Each compiles while the next is traced, and all are done before any is timed.
         steps = [pool.submit(_lower(update, sample).compile) for update in updates]

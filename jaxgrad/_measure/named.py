@@ -1,6 +1,7 @@
 """The recipes that `compare` trains and `plan` ranks by name. Each is the line that a user would write."""
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -46,6 +47,10 @@ _PARTS = (
     ),
 )
 _JAXGRAD = types.SimpleNamespace(**{part.__name__: part for part in _PARTS})
+_CORRECTING = (diloco, local_steps, muloco, shared_rmsprop, shared_soap)
+_JAXGRAD_IID = types.SimpleNamespace(
+    **vars(_JAXGRAD) | {part.__name__: functools.partial(part, iid=True) for part in _CORRECTING}
+)
 
 _MOMENTUM = 0.9
 _DILOCO_EVERY = 16
@@ -95,9 +100,12 @@ class Recipe:
             method=', method="all_to_all"' if self.method(workers) == "all_to_all" else ""
         )
 
-    def build(self, learning_rate: optax.ScalarOrSchedule, workers: int) -> optax.GradientTransformation:
+    def build(
+        self, learning_rate: optax.ScalarOrSchedule, workers: int, *, iid: bool = False
+    ) -> optax.GradientTransformation:
         """The value of `code`, which is a constant of this file and holds no text of a user's."""
-        return eval(self.code(workers), {"jaxgrad": _JAXGRAD, "optax": optax, "lr": learning_rate})
+        parts = _JAXGRAD_IID if iid else _JAXGRAD
+        return eval(self.code(workers), {"jaxgrad": parts, "optax": optax, "lr": learning_rate})
 
     def mean_bytes(self, step: Traffic, steps: int) -> float:
         """What a worker sends per step in a whole run. `traffic` counts a warm-up's branch at every step."""

@@ -142,10 +142,13 @@ def test_a_delay_hides_the_link_behind_an_accelerators_gradient(monkeypatch):
     link = {"workers": 2, "bandwidth": "1Gbit", "latency": "300ms", "compute_time": "1s"}
     found = jaxgrad.plan([jax.ShapeDtypeStruct((64, 64), "float32")] * 8, **link, recipes=recipes)
     _, prompt, late, whole, streaming = found.options
+    check = 2 * 0.3 / 32  # The all-reduce that compares the workers' data.
     assert [x.step_time - x.codec_time for x in (prompt, late, streaming)] == pytest.approx(
-        [1.3, 1, 1.3], abs=1e-3
+        [1.3 + check, 1, 1.3 + check], abs=1e-3
     )
-    assert (whole.latency_time, streaming.latency_time) == pytest.approx((4 * 0.3 / 16, 4 * 4 * 0.3 / 16))
+    assert (whole.latency_time, streaming.latency_time) == pytest.approx(
+        (4 * 0.3 / 16 + check, 4 * 4 * 0.3 / 16 + check)
+    )
     assert streaming.bytes_per_worker == whole.bytes_per_worker
 
 
