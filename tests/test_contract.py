@@ -187,9 +187,12 @@ def test_large_leaves(name, platform):
     assert all(np.vdot(a, b) > 0.5 * np.vdot(a, a) > 0 for a, b in zip(sent, given, strict=True))
 
 
-@pytest.mark.parametrize(("name", "most"), [("shared_rmsprop", 1), *((name, 3) for name in LARGE[:7])])
+@pytest.mark.parametrize(
+    ("name", "most"), [("shared_rmsprop_iid", 1), ("shared_rmsprop", 2), *((name, 3) for name in LARGE[:7])]
+)
 def test_compiled_temporaries_as_a_multiple_of_the_parameters(name, most):
-    tx, params = EVERY[name](), [jax.ShapeDtypeStruct((1024, 512), jnp.float32)] * 4
+    makers = EVERY | {"shared_rmsprop_iid": lambda: jg.shared_rmsprop(0.1, axis_name=AXIS, iid=True)}
+    tx, params = makers[name](), [jax.ShapeDtypeStruct((1024, 512), jnp.float32)] * 4
     args = jax.eval_shape(lambda p: stacked((p, tx.init(p), p), 2), params)
     compiled = jax.jit(on_workers(tx.update, 2), donate_argnums=(0, 1)).lower(*args).compile()
     assert 0 < compiled.memory_analysis().temp_size_in_bytes <= most * sum(4 * x.size for x in params)

@@ -152,11 +152,13 @@ def subtract(grads: Any, control: Any, unsent: Any, rate: Array) -> tuple[Any, A
     """The corrected gradients, and their running mean in `unsent`, which so forgets what has waited long."""
 
     def corrected(g: Any, c: Any) -> Any:
-        return g if c is None else narrow(widen(g) - c, jax.typeof(g).dtype, saturate=True)
+        return (
+            g if c is None or not is_numeric(g) else narrow(widen(g) - c, jax.typeof(g).dtype, saturate=True)
+        )
 
     def learned(g: Any, u: Any) -> Any:
-        if u is None:
-            return None
+        if u is None or not is_numeric(g):
+            return u
         new = u + rate * (bounded(widen(g), _LARGEST) - u)
         return jnp.where(jnp.isfinite(new), new, u)
 
