@@ -47,7 +47,9 @@ def amount(draw):
 
 
 SCHEMES = [
-    lambda draw: draw(jg.best_of, m=SIZES, pool=(None, *SIZES), sum_m=(None, *SIZES), sum_gain=(1.0, 1.5)),
+    lambda draw: draw(
+        jg.best_of, m=SIZES, pool=(None, *SIZES), sum_m=(None, *SIZES), sum_gain=(1.0, 1.5), sign_only=SWITCH
+    ),
     lambda draw: draw(
         jg.top_k,
         **amount(draw),

@@ -36,6 +36,7 @@ def flushing(tx):
 COMPRESSORS = {
     "best_of": lambda: jg.best_of(3),
     "best_of_pooled": lambda: jg.best_of(4, pool=100),
+    "best_of_signs": lambda: jg.best_of(4, sign_only=True),
     "top_k": lambda: jg.top_k(density=0.2),
     "top_k_signs_in_blocks": lambda: jg.top_k(2, bits=1, block_size=8),
     "top_k_pooled": lambda: jg.top_k(density=0.2, pool=100),
@@ -84,7 +85,16 @@ SHARED = {
     **{f"share_{name}": lambda make=make: share(feedback(make())) for name, make in COMPRESSORS.items()},
     **{
         f"all_to_all_{name}": lambda name=name: share(feedback(COMPRESSORS[name]()), method="all_to_all")
-        for name in ("best_of", "best_of_pooled", "top_k", "quantize", "threshold", "per_leaf", "own_codec")
+        for name in (
+            "best_of",
+            "best_of_pooled",
+            "best_of_signs",
+            "top_k",
+            "quantize",
+            "threshold",
+            "per_leaf",
+            "own_codec",
+        )
     },
 }
 EVERY = ALONE | SHARED

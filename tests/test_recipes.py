@@ -58,6 +58,7 @@ def test_converges(make, rate, workers, most):
 
 
 SPARSE = feedback(jg.best_of(64, sum_m=16, sum_gain=1.25, pool=65536))
+SIGNS = feedback(jg.best_of(64, sum_m=8, sign_only=True, sum_gain=1.2, pool=65536))
 
 
 def spelled_out(*optimizer, compressor=SPARSE):
@@ -69,7 +70,9 @@ RMSPROP = jg.skip_zero_weight(jg.scale_by_rmsprop(0.999, 1e-16, bias_correction=
 CHAINS = {
     "shared_soap": (
         jg.shared_soap(0.1, axis_name=AXIS),
-        spelled_out(jg.skip_zero_weight(jg.scale_by_soap()), jg.scale_by_sqrt_workers(AXIS)),
+        spelled_out(
+            jg.skip_zero_weight(jg.scale_by_soap()), jg.scale_by_sqrt_workers(AXIS), compressor=SIGNS
+        ),
     ),
     "shared_rmsprop": (jg.shared_rmsprop(0.1, axis_name=AXIS, bits=1), spelled_out(RMSPROP)),
     "with_a_density": (
@@ -104,6 +107,16 @@ def test_shared_soap_is_soap_and_best_of():
     ours, theirs = (Team(tx, grads[0, 0], 8, "vmap") for tx in (recipe, by_hand))
     for g in grads:
         np.testing.assert_allclose(ours(g), theirs(g) - 0.01 * grads[0, 0], atol=1e-6)
+
+
+def test_an_embeddings_bursts_do_not_crowd_out_a_matrix():
+    matrix, bursts = heavy_tailed(0, 2, 64, 32), heavy_tailed(1, 2, 64, 32)
+    tx, sent = jg.shared_soap(0.1, axis_name=AXIS, weight_decay=0, iid=True), []
+    for embedding in (bursts, 0 * bursts):
+        grads = {"embedding": embedding, "kernel": matrix}
+        sent.append(Team(tx, jax.tree.map(lambda x: x[0], grads), 2, "vmap")(grads)["kernel"])
+    assert np.count_nonzero(sent[0][0]) >= matrix[0].size / 64 / 2
+    np.testing.assert_array_equal(*sent)
 
 
 @pytest.mark.parametrize(("workers", "factor"), [(1, 1), (2, 1), (8, 2)])

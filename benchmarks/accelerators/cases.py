@@ -52,6 +52,7 @@ def cases(leaves: str) -> list[Case]:
         adamw,
         Case(MUON, functools.partial(optax.contrib.muon, 1e-3)),
         _shared(jaxgrad.shared_soap, 4),
+        _shared(jaxgrad.shared_soap, 16, iid=True),
         Case("`island_soap`, between messages", functools.partial(jaxgrad.island_soap, 1e-3)),
         _shared(jaxgrad.shared_rmsprop, 4),
         *(_shared(jaxgrad.shared_rmsprop, workers, iid=True) for workers in (4, 16, 64)),

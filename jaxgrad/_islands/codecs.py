@@ -28,7 +28,11 @@ def _amount(codec: TopK | RandomK) -> dict[str, Any]:
 
 _SCHEMES: dict[type, _Scheme] = {
     Dense: _Scheme("dense", lambda: Compressor.from_codec(DENSE), lambda _: {}),
-    BestOf: _Scheme("best_of", best_of, lambda c: {"m": c.m, "pool": c.pools_up_to or None}),
+    BestOf: _Scheme(
+        "best_of",
+        best_of,
+        lambda c: {"m": c.m, "pool": c.pools_up_to or None, "sign_only": c.sign_only or None},
+    ),
     TopK: _Scheme(
         "top_k",
         top_k,

@@ -12,6 +12,7 @@ from jaxgrad._kernels import platforms
 from jaxgrad._kernels.varying import vary, vary_like, varying_axes
 
 T = TypeVar("T")
+SCOPE = "jaxgrad_every_"  # With its period after it, this names such a loop in a traced or compiled program.
 
 
 def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int | None = 1) -> T:
@@ -61,7 +62,7 @@ def when(condition: Any, fn: Callable[[T], T], tree: T, *, every: int | None = 1
             tied = [lax.optimization_barrier((tie, x))[1] for x in constants]
             return ~goes_on, ~tie, run(tied, arrays)
 
-        with jax.named_scope(f"jaxgrad_every_{every}"):
+        with jax.named_scope(f"{SCOPE}{every}"):
             return lax.while_loop(lambda carry: carry[0], once, (condition, jnp.array(True), arrays))[2]
 
     as_loop.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxgrad._kernels.conditional import SCOPE
 from jaxgrad._measure import hlo
 from jaxgrad._measure.groups import (
     POINT_TO_POINT,
@@ -24,7 +25,7 @@ _OTHER_COMMUNICATION = re.compile(
     r'\b(replica_groups|source_target_pairs)=|has_communication\\?": ?true'
     r'|custom_call_target="(?!AsyncCollective)[^"]*(?i:nccl|nvshmem|mpi_|collective|all_?(reduce|gather|to_?all))'
 )
-WINDOW = re.compile(r"jaxgrad_every_(\d+)\)*/while$")
+WINDOW = re.compile(rf"{SCOPE}(\d+)\)*/while$")
 _USE_CPUS = "Compile the step for a mesh of the same shape on virtual CPU devices (jax_num_cpu_devices)."
 LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("purelib", "stdlib")))
 

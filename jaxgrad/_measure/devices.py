@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jaxgrad._kernels.conditional import SCOPE
+
 
 class Device(NamedTuple):
     """What a device sustains in a second. `flops` is for a model's products, and `float32_flops` for an optimizer's."""
@@ -85,7 +87,7 @@ def flops_in(jaxpr: Jaxpr) -> float:
             summed = axes[0][1] if name == "dot_general" else axes.rhs_spec[1:]
             total += 2 * math.prod(result) * math.prod(right[axis] for axis in summed)
         inner = [flops_in(each) for each in jaxprs_in_params(params)]
-        period = re.search(r"jaxgrad_every_([1-9]\d*)", str(equation.source_info.name_stack))
+        period = re.search(rf"{SCOPE}([1-9]\d*)", str(equation.source_info.name_stack))
         runs = params["length"] if name == "scan" else 1 / int(period[1]) if period and name == "while" else 1
         total += max(inner) if name == "cond" else sum(inner) * runs
     return total

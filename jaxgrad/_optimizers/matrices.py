@@ -161,6 +161,11 @@ def decay_mask(params: Any, matrices: Any = "auto") -> Any:
     return map_matrices(lambda view, _: view is not None, matrices, params)
 
 
+def embedding_mask(params: Any, matrices: Any = "auto") -> Any:
+    """A tree of booleans: true for embeddings and output heads."""
+    return map_matrices(lambda view, _: view is not None and view.is_embedding, matrices, params)
+
+
 def _description(view: Matrices | None) -> tuple[str, str]:
     if view is None:
         return "vector", ""

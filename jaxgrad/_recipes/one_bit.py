@@ -7,7 +7,7 @@ from jaxgrad._codecs.best_of import BestOf
 from jaxgrad._codecs.compressor import Compressor
 from jaxgrad._codecs.per_leaf import per_leaf
 from jaxgrad._codecs.quantize import quantize
-from jaxgrad._optimizers.matrices import Matrices, map_matrices
+from jaxgrad._optimizers.matrices import embedding_mask
 
 _BLOCK = 4096  # Scales this rare keep a window of 32 steps over 1,000×.
 FEWER_BYTES_A_STEP = 31.5  # Of a window's, on any number of workers.
@@ -22,11 +22,7 @@ class _BestOfEight(BestOf):
         super().__init__(m=8, sum_m=8, sum_gain=1.0, pool=0)
 
 
-def _label(view: Matrices | None, leaf: Any) -> str:
-    return "embedding" if view and view.is_embedding else "signs"
-
-
 def one_bit(matrices: Any) -> Compressor:
     """Signs, or `best_of(8)` for the leaves that `matrices` reads as embeddings."""
-    schemes = {"signs": quantize(1, block_size=_BLOCK), "embedding": Compressor.from_codec(_BestOfEight())}
-    return per_leaf(schemes, functools.partial(map_matrices, _label, matrices))
+    schemes = {False: quantize(1, block_size=_BLOCK), True: Compressor.from_codec(_BestOfEight())}
+    return per_leaf(schemes, functools.partial(embedding_mask, matrices=matrices))

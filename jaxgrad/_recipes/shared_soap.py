@@ -1,5 +1,6 @@
 """The recommended recipe."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -9,7 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxgrad import _checks
 from jaxgrad._codecs.best_of import best_of
+from jaxgrad._codecs.compressor import Compressor
 from jaxgrad._codecs.error_feedback import error_feedback
+from jaxgrad._codecs.per_leaf import per_leaf
+from jaxgrad._optimizers.matrices import embedding_mask
 from jaxgrad._optimizers.rmsprop import in_wide_dtype, scale_by_learning_rate
 from jaxgrad._optimizers.soap import BLOCK_SIZE, scale_by_soap
 from jaxgrad._optimizers.weight_decay import add_weight_decay
@@ -28,6 +32,17 @@ _OWN_PART = 0.25
 def window_for(fewer_bytes: float) -> int:
     """The steps between two exchanges."""
     return 1 if fewer_bytes == _ON_EVERY_STEP else math.ceil(fewer_bytes / FEWER_BYTES_A_STEP)
+
+
+def _compressor(matrices: Any, method: str) -> Compressor:
+    """Embeddings get a pool of their own, since a rare token's row moves in bursts that would crowd the rest out.
+
+    By all-to-all, a steady entry of the workers' sum wins its group on most steps, and the more so the more workers there
+    are. So the sum has small groups, which short codes pay for.
+    """
+    options = {"sum_m": 8, "sum_gain": 1.2, "sign_only": True} if method == "all_to_all" else {}
+    pools = {is_embedding: best_of(64, pool=SMALL, **options) for is_embedding in (False, True)}
+    return error_feedback(per_leaf(pools, functools.partial(embedding_mask, matrices=matrices)))
 
 
 def shared_soap(
@@ -94,7 +109,7 @@ def shared_soap(
         skip_zero_weight(soap),
         scale_by_sqrt_workers(axis_name),
         share_updates(
-            error_feedback(best_of(64, sum_m=16, sum_gain=1.25, pool=SMALL)),
+            functools.partial(_compressor, matrices),
             learning_rate,
             axis_name=axis_name,
             weight_decay=weight_decay,

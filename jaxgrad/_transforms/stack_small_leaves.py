@@ -75,7 +75,8 @@ def stack_small_leaves(
     a tree like the parameters.
 
     Args:
-        inner: Elementwise transformations, SOAP, `correct_drift`, and the exchanges of a compressor without labels.
+        inner: Elementwise transformations, SOAP, `correct_drift`, and the exchanges. A compressor's labels must be a
+            function, which is given the stacked tree.
         matrices: As `inner` reads the leaves. Those that are read differently are not stacked together.
 
     Returns:

@@ -59,6 +59,52 @@ def test_the_bytes_of_a_group(m, each):
     assert jg.payloads(jg.best_of(m), jnp.zeros((m, 10))).total.payload_bytes == 10 * each + 4
 
 
+def signs_reference(x, m, step):
+    """In float64, for groups along the first axis."""
+    groups = np.float64(x).reshape(-1, m, x.shape[-1])
+    best = np.abs(groups).argmax(axis=1)[:, None]
+    kept, out = np.take_along_axis(groups, best, 1), np.zeros_like(groups)
+    scale = np.abs(kept[kept != 0]).mean()
+    sits_out = ((kept < 0) * m + best == step % (2 * m)) & (m in (4, 16, 128))
+    np.put_along_axis(out, best, np.sign(kept) * scale * ((np.abs(kept) >= scale / 2) & ~sits_out), 1)
+    return out.reshape(x.shape)
+
+
+@pytest.mark.parametrize(("m", "bits"), [(4, 3), (15, 5), (16, 5), (17, 6), (128, 8)])
+def test_sign_only_against_numpy_after_the_wire(m, bits):
+    grads = coarse(m, 2, 3 * m, 40)
+    grads[:, :m] *= np.arange(40) % 3 / 8  # Groups that are empty, and groups that are quiet.
+    tx = jg.share(jg.best_of(m, sign_only=True), axis_name=AXIS, method="all_gather")
+    team = Team(tx, grads[0], 2, "vmap")
+    for step in range(34):
+        expected = sum(signs_reference(g, m, step) for g in grads) / 2
+        np.testing.assert_allclose(team(grads), [expected] * 2, rtol=1e-4, atol=1e-4)
+    assert jg.payloads(tx, grads[0]).total.payload_bytes == 120 * bits / 8 + 4
+
+
+def test_sign_only_by_all_to_all_against_numpy(platform):
+    grads, compressor = coarse(3, 4, 32, 24), jg.best_of(16, sum_gain=1.25, sign_only=True)
+    tx = jg.share(jg.error_feedback(compressor), axis_name=AXIS, method="all_to_all", reduce="sum")
+    team, out = Team(tx, grads[0], 4), np.zeros((32, 24))
+    for owner in range(4):
+        own = np.flatnonzero(np.arange(24) // 3 % 4 == owner)
+        sent = [g[:, own] if i == owner else signs_reference(g[:, own], 16, 0) for i, g in enumerate(grads)]
+        out[:, own] = 1.25 * signs_reference(sum(sent), 16, 0)
+    np.testing.assert_allclose(team(grads), [out] * 4, rtol=1e-4)
+    np.testing.assert_allclose(team.state.residual.sum(axis=0) + out, grads.sum(axis=0), atol=1e-3)
+
+
+def test_with_sign_only_no_entry_sits_out_twice_and_a_short_leaf_never_does():
+    x = [np.hstack([np.eye(16), -np.eye(16)]).astype("f"), np.float32([1])]
+    tx = jg.best_of(16, sign_only=True)
+    state, update, total = tx.init(x), jax.jit(tx.update), [0, 0]
+    for _ in range(32):
+        out, state = update(x, state)
+        total = jax.tree.map(np.add, total, out)
+    np.testing.assert_array_equal(total[0], 31 * x[0])
+    assert total[1] == 32
+
+
 @pytest.mark.parametrize("m", [2, 64, 127, 10**6])
 def test_a_zero_never_becomes_a_value(m, platform):
     x = np.zeros((254, 4), np.float32)
