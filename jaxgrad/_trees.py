@@ -20,11 +20,14 @@ def nodes(
             yield from nodes(list(node), matches)
 
 
+def is_function(choice: Any) -> bool:
+    """Whether to call it. An Equinox module is callable, and so is a tree of choices that has its shape."""
+    return callable(choice) and all(map(callable, jax.tree.leaves(choice)))
+
+
 def for_each_leaf(name: str, choice: Any, tree: Any) -> Any:
     """Spreads a prefix of `tree`, or what a function of `tree` returns, over its leaves."""
-    # An Equinox module is callable, and so is a tree of choices that has its shape.
-    is_function = callable(choice) and all(map(callable, jax.tree.leaves(choice)))
-    prefix = choice(tree) if is_function else choice
+    prefix = choice(tree) if is_function(choice) else choice
     try:
         return jax.tree.map(lambda value, part: jax.tree.map(lambda _: value, part), prefix, tree)
     except ValueError as error:

@@ -47,9 +47,8 @@ def amount(draw):
 
 
 SCHEMES = [
-    lambda draw: draw(
-        jg.best_of, m=SIZES, pool=(None, *SIZES), sum_m=(None, *SIZES), sum_gain=(1.0, 1.5), sign_only=SWITCH
-    ),
+    lambda draw: draw(jg.best_of, m=SIZES, pool=(None, *SIZES), sum_m=(None, *SIZES), sum_gain=(1.0, 1.5)),
+    lambda draw: draw(jg.best_of, m=(2, 7, 8), pool=(None, *SIZES), sum_m=(None, *SIZES), half_bytes=True),
     lambda draw: draw(
         jg.top_k,
         **amount(draw),

@@ -36,7 +36,7 @@ def flushing(tx):
 COMPRESSORS = {
     "best_of": lambda: jg.best_of(3),
     "best_of_pooled": lambda: jg.best_of(4, pool=100),
-    "best_of_signs": lambda: jg.best_of(4, sign_only=True),
+    "best_of_half_bytes": lambda: jg.best_of(8, half_bytes=True),
     "top_k": lambda: jg.top_k(density=0.2),
     "top_k_signs_in_blocks": lambda: jg.top_k(2, bits=1, block_size=8),
     "top_k_pooled": lambda: jg.top_k(density=0.2, pool=100),
@@ -88,7 +88,7 @@ SHARED = {
         for name in (
             "best_of",
             "best_of_pooled",
-            "best_of_signs",
+            "best_of_half_bytes",
             "top_k",
             "quantize",
             "threshold",

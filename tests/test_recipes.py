@@ -58,7 +58,7 @@ def test_converges(make, rate, workers, most):
 
 
 SPARSE = feedback(jg.best_of(64, sum_m=16, sum_gain=1.25, pool=65536))
-SIGNS = feedback(jg.best_of(64, sum_m=8, sign_only=True, sum_gain=1.2, pool=65536))
+SIGNS = feedback(jg.best_of(64, sum_m=8, half_bytes=True, sum_gain=1.2, pool=65536))
 
 
 def spelled_out(*optimizer, compressor=SPARSE):
@@ -111,11 +111,11 @@ def test_shared_soap_is_soap_and_best_of():
 
 def test_an_embeddings_bursts_do_not_crowd_out_a_matrix():
     matrix, bursts = heavy_tailed(0, 2, 64, 32), heavy_tailed(1, 2, 64, 32)
-    tx, sent = jg.shared_soap(0.1, axis_name=AXIS, weight_decay=0, iid=True), []
+    tx, sent = jg.shared_soap(0.1, axis_name=AXIS, weight_decay=0, method="all_to_all", iid=True), []
     for embedding in (bursts, 0 * bursts):
         grads = {"embedding": embedding, "kernel": matrix}
         sent.append(Team(tx, jax.tree.map(lambda x: x[0], grads), 2, "vmap")(grads)["kernel"])
-    assert np.count_nonzero(sent[0][0]) >= matrix[0].size / 64 / 2
+    assert np.count_nonzero(sent[0][0]) >= matrix[0].size / 64
     np.testing.assert_array_equal(*sent)
 
 

@@ -131,11 +131,13 @@ def scale_table(results: Results) -> str:
         muon, ours, gap = gap_to_muon(results, name)
         sizes = setting.title, str(setting.workers), str(setting.workers * setting.batch_size)
         rates = f"{len(muon.grid)}, {len(ours.grid)}"
-        lines.append([*sizes, rates, spread(muon.loss, 3), spread(ours.loss, 3), f"{gap:+.1f}%"])
-    return markdown(
-        ["Parameters", "Workers", "Examples a step", "Rates tried", "Dense Muon", "`shared_soap`", "Gap"],
-        lines,
-    )
+        # A ring all-reduce sends `2 (w − 1) / w` copies, and Muon ran on the first setting's workers.
+        ran_on = next(iter(BY_WORKERS.values())).workers if name in BY_WORKERS else setting.workers
+        dense = muon.bytes * (1 - 1 / setting.workers) / (1 - 1 / ran_on)
+        losses = spread(muon.loss, 3), spread(ours.loss, 3)
+        lines.append([*sizes, f"{dense / ours.bytes:.0f}×", rates, *losses, f"{gap:+.1f}%"])
+    head = "Parameters", "Workers", "Examples a step", "Fewer bytes", "Rates tried", "Dense Muon"
+    return markdown([*head, "`shared_soap`", "Gap"], lines)
 
 
 def clock_line(results: Results) -> str:

@@ -89,7 +89,9 @@ TASKS = {
         16,
         1,
         2048,
-        _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop") | dict.fromkeys(_BEST, 16e-3),
+        _starts(4e-3, "dense_adamw", "dense", "shared_rmsprop")
+        | dict.fromkeys(_BEST, 16e-3)
+        | {"shared_soap": 8e-3},
         seeds=SEEDS[:1],
     ),
     "source": _source(128, 5, 512, dict.fromkeys(_BEST, 22.6e-3) | {"shared_soap": 11.3e-3}),
@@ -98,13 +100,17 @@ BY_SIZE = {
     "english_64": _english(
         64, 4, 32, {"dense_muon": (8e-3, 16e-3, 32e-3, 64e-3), "shared_soap": (8e-3, 16e-3, 32e-3)}
     ),
-    "english_160": _english(160, 4, 32, {"dense_muon": (16e-3, 32e-3), "shared_soap": (16e-3,)}),
-    "english_384": _english(384, 4, 32, {"dense_muon": (16e-3,), "shared_soap": (16e-3,)}),
+    "english_160": _english(
+        160, 4, 32, {"dense_muon": (8e-3, 16e-3, 32e-3), "shared_soap": (4e-3, 8e-3, 16e-3)}
+    ),
+    "english_384": _english(384, 4, 32, dict.fromkeys(("dense_muon", "shared_soap"), (8e-3, 16e-3))),
 }
 # A dense run does not depend on how its batch is split, so the first serves them all.
 BY_WORKERS = {
-    "english_4x16": _english(64, 4, 64, dict.fromkeys(("dense_muon", "shared_soap"), (16e-3, 32e-3))),
-    "english_16x4": _english(64, 16, 64, {"shared_soap": (4e-3, 8e-3, 16e-3)}),
-    "english_64x1": _english(64, 64, 64, {"shared_soap": (8e-3, 16e-3)}),
+    "english_4x16": _english(
+        64, 4, 64, {"dense_muon": (16e-3, 32e-3, 64e-3), "shared_soap": (8e-3, 16e-3, 32e-3)}
+    ),
+    "english_16x4": _english(64, 16, 64, {"shared_soap": (8e-3, 11.3e-3, 16e-3)}),
+    "english_64x1": _english(64, 64, 64, {"shared_soap": (8e-3, 11.3e-3, 16e-3)}),
 }
 SETTINGS = TASKS | BY_SIZE | BY_WORKERS

@@ -26,8 +26,7 @@ _TITLES = {
     "shared_soap": "`shared_soap`, 4 workers",
     "island_soap": "`island_soap`, 4 processes",
 }
-_STARTS = dict.fromkeys(_TITLES, 4e-3) | {"dense_muon": 8e-3}
-_GRID = {"nanogpt": (nanogpt.RATE,), "soap": (4e-3, 8e-3), "shared_soap": (4e-3,), "island_soap": (3e-3,)}
+_STARTS = dict.fromkeys(_TITLES, 4e-3) | {"dense_muon": 8e-3, "island_soap": 3e-3}
 
 
 def _build(recipe: str, peak: Any, setting: Setting) -> optax.GradientTransformation:
@@ -47,7 +46,7 @@ def setting_for(text: np.ndarray) -> Setting:
         nanogpt.STEPS,
         _STARTS,
         refine=False,
-        grid=_GRID,
+        grid={"nanogpt": (nanogpt.RATE,)},
         build=_build,
     )
 

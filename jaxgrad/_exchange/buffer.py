@@ -85,7 +85,7 @@ def take_out_sent(context: EncodeContext, buffer: Buffer, outcome: Outcome, part
                 should_commit & jnp.isfinite(exact), (exact - output.astype(exact.dtype)) * part, 0
             )
         if feedback.clip is not None:
-            due = should_commit & ((jnp.asarray(leaf._step) + 1) % feedback.clip_every == 0)
+            due = should_commit & ((jnp.asarray(leaf.step) + 1) % feedback.clip_every == 0)
             bound = jnp.where(due, feedback.clip * group.codec.clip_unit(codec_state), jnp.inf).astype(
                 rest.dtype
             )

@@ -40,6 +40,11 @@ class Leaf:
         return math.prod(self.shape)
 
     @property
+    def step(self) -> ArrayLike:
+        """The number of the exchange or, between islands, of the sender's message."""
+        return self._step
+
+    @property
     def slices(self) -> int:
         """How many slices `method="all_to_all"` has cut the leaf into, and otherwise 1."""
         return self._slices

@@ -100,15 +100,19 @@ class Plan:
         return total
 
 
-def payload_bytes(codec: Codec, leaf: Leaf) -> float:
-    """The size of one payload on the wire."""
+def wire_shapes(codec: Codec, leaf: Leaf) -> Any:
+    """The shapes of one payload, as it travels."""
 
     def packed(x: Any) -> Any:
-        return codec.payload_to_wire(
-            codec.encode(x, jax.tree.map(jnp.array, codec.init(leaf)), leaf)[0], leaf
-        )
+        payload, _ = codec.encode(x, jax.tree.map(jnp.array, codec.init(leaf)), leaf)
+        return codec.payload_to_wire(payload, leaf)
 
-    return wire.size_in_bits(jax.eval_shape(packed, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))) / 8
+    return jax.eval_shape(packed, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+
+
+def payload_bytes(codec: Codec, leaf: Leaf) -> float:
+    """The size of one payload on the wire."""
+    return wire.size_in_bits(wire_shapes(codec, leaf)) / 8
 
 
 def check_method(rules: Rules, method: str) -> None:

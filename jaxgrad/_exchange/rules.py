@@ -8,6 +8,7 @@ import jax
 
 from jaxgrad._exchange.codec import Codec
 from jaxgrad._exchange.dense import DENSE
+from jaxgrad._trees import is_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,9 +41,7 @@ class Rules:
             return [self.by_label[None]] * len(jax.tree.leaves(tree))
         if not jax.tree.leaves(tree):
             return []
-        # An Equinox model full of labels is callable too, but it is no leaf.
-        is_function = callable(self.labels) and jax.tree.leaves(self.labels) == [self.labels]
-        labels = self.labels(tree) if is_function else self.labels
+        labels = self.labels(tree) if is_function(self.labels) else self.labels
         try:
             names = jax.tree.leaves(jax.tree.broadcast(labels, tree))
         except ValueError as error:

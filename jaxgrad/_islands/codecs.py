@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxgrad._codecs.best_of import BestOf, best_of
+from jaxgrad._codecs.best_of import HALF_BYTE, BestOf, best_of
 from jaxgrad._codecs.cast import Cast, cast
 from jaxgrad._codecs.compressor import Compressor, rules_of
 from jaxgrad._codecs.low_rank import LowRank, low_rank
@@ -26,13 +26,14 @@ def _amount(codec: TopK | RandomK) -> dict[str, Any]:
     return {"k": codec.amount.k, "density": codec.amount.density}
 
 
+def _groups(codec: BestOf) -> dict[str, Any]:
+    half_bytes = codec.half_bytes and codec.m <= HALF_BYTE  # Islands send no sum.
+    return {"m": codec.m, "pool": codec.pools_up_to or None, "half_bytes": half_bytes or None}
+
+
 _SCHEMES: dict[type, _Scheme] = {
     Dense: _Scheme("dense", lambda: Compressor.from_codec(DENSE), lambda _: {}),
-    BestOf: _Scheme(
-        "best_of",
-        best_of,
-        lambda c: {"m": c.m, "pool": c.pools_up_to or None, "sign_only": c.sign_only or None},
-    ),
+    BestOf: _Scheme("best_of", best_of, _groups),
     TopK: _Scheme(
         "top_k",
         top_k,

@@ -14,7 +14,7 @@ from jaxgrad._dtypes import wide_dtype
 from jaxgrad._exchange import calls, wire
 from jaxgrad._exchange.codec import Bits, Leaf
 from jaxgrad._exchange.context import EncodeContext, WorkerContext, join_units, split_unit, stack_codec_states
-from jaxgrad._exchange.plan import Group, Plan, make_plan
+from jaxgrad._exchange.plan import Group, Plan, make_plan, wire_shapes
 from jaxgrad._exchange.routes.payloads import encode
 from jaxgrad._exchange.rules import Rules
 from jaxgrad._exchange.state import init_codec_states
@@ -126,13 +126,7 @@ def _add_group(group: Group, arrays: list[Any], messages: Encoded) -> None:
 
 def _wire_fields(codec: Any, leaf: Leaf, units: int) -> Any:
     """The shapes of a group's payloads, as they travel."""
-
-    def one(x: Array) -> Any:
-        return codec.payload_to_wire(
-            codec.encode(x, jax.tree.map(jnp.array, codec.init(leaf)), leaf)[0], leaf
-        )
-
-    shapes = jax.eval_shape(one, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    shapes = wire_shapes(codec, leaf)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((units, *x.shape), x.dtype), shapes)
 
 

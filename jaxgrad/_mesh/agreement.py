@@ -17,7 +17,7 @@ GRADIENT = object()  # It depends on a gradient,
 EXCHANGED = object()  # and on one that has been exchanged.
 STALLS = object()  # It comes of an exchange that only some workers may enter.
 _SCRATCH = object()  # See `conditional.scratch_buffer`.
-_FINITE_ALIKE = object()  # See `update.finite_on_all_or_none`.
+_FINITE_ALIKE = object()  # See `apply_if_finite.finite_on_all_or_none`.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxgrad import _checks
 from jaxgrad._kernels import sharded
 from jaxgrad._mesh import placement
+from jaxgrad._mesh.apply_if_finite import sync_apply_if_finite
 from jaxgrad._mesh.applying import applying
 from jaxgrad._mesh.batches import Uneven, batch_size
 from jaxgrad._mesh.common_model import Offsets
@@ -24,7 +25,7 @@ from jaxgrad._mesh.modules import Variables, require_parameters
 from jaxgrad._mesh.replicate import copies, put, worker_mesh
 from jaxgrad._mesh.state_layout import StateLayout
 from jaxgrad._mesh.train_state import DriftingTrainState, Metrics, TrainState
-from jaxgrad._mesh.update import WorkerUpdate, sync_apply_if_finite
+from jaxgrad._mesh.update import WorkerUpdate
 from jaxgrad._mesh.workers import Workers, fill_gaps, hide_constants, is_key
 from jaxgrad._transforms.window import has_window
 

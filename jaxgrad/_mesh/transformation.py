@@ -9,8 +9,9 @@ from jax.sharding import Mesh
 
 from jaxgrad import _checks
 from jaxgrad._mesh import common_model, outer_wrappers, placement, start, weights
+from jaxgrad._mesh.apply_if_finite import sync_apply_if_finite
 from jaxgrad._mesh.state_layout import StateLayout
-from jaxgrad._mesh.update import WorkerUpdate, sync_apply_if_finite
+from jaxgrad._mesh.update import WorkerUpdate
 from jaxgrad._mesh.workers import AxisName, Workers, hide_constants
 from jaxgrad._optimizers import inputs
 

@@ -15,7 +15,7 @@ from optax.contrib import MuonDimensionNumbers
 from jaxgrad._optimizers.inputs import require_arrays
 from jaxgrad._optimizers.layouts import Axes, Shape, guess_axes
 from jaxgrad._optimizers.stacks import Stacked, is_row, leaf_name
-from jaxgrad._trees import for_each_leaf
+from jaxgrad._trees import for_each_leaf, is_function
 
 _PATTERN = re.compile(r"(r+|-)(c+|-)")
 _WHOLE_SHAPES: contextvars.ContextVar[Mapping[str, Shape]] = contextvars.ContextVar("whole_shapes")
@@ -55,11 +55,6 @@ class _Choice:
     """What `matrices` gives for a leaf. Wrapped, neither None nor optax's tuple counts as a tree."""
 
     value: Any
-
-
-def _is_function(matrices: Any) -> bool:
-    """An Equinox module full of choices is callable too."""
-    return callable(matrices) and jax.tree.leaves(matrices) == [matrices]
 
 
 def _wrapped(choices: Any) -> Any:
@@ -103,7 +98,7 @@ def as_parts_of(whole: Any) -> Iterator[None]:
 
 def check_matrices(matrices: Any) -> None:
     """Raises for a choice that would suit no leaf."""
-    for choice in () if _is_function(matrices) else (x.value for x in jax.tree.leaves(_wrapped(matrices))):
+    for choice in () if is_function(matrices) else (x.value for x in jax.tree.leaves(_wrapped(matrices))):
         is_pattern = isinstance(choice, str) and (choice in ("", "auto") or _PATTERN.fullmatch(choice))
         if matrices is None or not (is_pattern or isinstance(choice, MuonDimensionNumbers | None)):
             raise ValueError(
@@ -117,7 +112,7 @@ def matrix_views(matrices: Any, tree: Any) -> list[Matrices | None]:
     if isinstance(tree, Stacked):
         return _stacked_views(matrices, tree)
     choices = for_each_leaf(
-        "matrices", lambda _: _wrapped(matrices(tree) if _is_function(matrices) else matrices), tree
+        "matrices", lambda _: _wrapped(matrices(tree) if is_function(matrices) else matrices), tree
     )
     leaves, whole = _shapes(tree), _WHOLE_SHAPES.get({})
     guesses = guess_axes([name for name, _ in leaves], [whole.get(*leaf) for leaf in leaves])

@@ -59,7 +59,7 @@ class _Rates(NamedTuple):
 
 def _block(length: int, across: int, most: int) -> int:
     """A block that divides a side. One longer than the other side would outweigh the matrix."""
-    # A large matrix may be sharded, mostly by a power of two. Blocks that straddled its shards would be updated.
+    # A large matrix may be sharded, mostly by a power of two. Blocks that straddled its shards would be gathered.
     count = 1 << (-(-length // most) - 1).bit_length()
     if across >= most and length % count == 0:
         return length // count

@@ -35,13 +35,14 @@ def window_for(fewer_bytes: float) -> int:
 
 
 def _compressor(matrices: Any, method: str) -> Compressor:
-    """Embeddings get a pool of their own, since a rare token's row moves in bursts that would crowd the rest out.
-
-    By all-to-all, a steady entry of the workers' sum wins its group on most steps, and the more so the more workers there
-    are. So the sum has small groups, which short codes pay for.
-    """
-    options = {"sum_m": 8, "sum_gain": 1.2, "sign_only": True} if method == "all_to_all" else {}
-    pools = {is_embedding: best_of(64, pool=SMALL, **options) for is_embedding in (False, True)}
+    if method != "all_to_all":
+        return error_feedback(best_of(64, pool=SMALL))
+    # A steady entry of the sum wins its group on most steps, and the more so the more workers there are. So the sum
+    # has small groups. Their one magnitude does not suit both a matrix and an embedding, whose rows move in bursts.
+    pools = {
+        is_embedding: best_of(64, sum_m=8, sum_gain=1.2, half_bytes=True, pool=SMALL)
+        for is_embedding in (False, True)
+    }
     return error_feedback(per_leaf(pools, functools.partial(embedding_mask, matrices=matrices)))
 
 
@@ -62,6 +63,9 @@ def shared_soap(
 
     Each worker has its own bases, and rotates its update back before the feedback, so nothing of SOAP travels. There
     is no momentum, because the residual already acts as one. Start from twice the learning rate that suits AdamW.
+
+    It sends `best_of(64, pool=65536)` with error feedback. By all-to-all that has `sum_m=8, sum_gain=1.2,
+    half_bytes=True`, and small embeddings have a pool of their own.
 
     Above 100 `fewer_bytes`, the workers take local steps, and send one bit for each entry's delta once in about
     `fewer_bytes / 32` steps. Their parameters then differ within a window, so end with `flush=True`, as for

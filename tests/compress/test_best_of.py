@@ -59,50 +59,55 @@ def test_the_bytes_of_a_group(m, each):
     assert jg.payloads(jg.best_of(m), jnp.zeros((m, 10))).total.payload_bytes == 10 * each + 4
 
 
-def signs_reference(x, m, step):
+def half_bytes_reference(x, m, step):
     """In float64, for groups along the first axis."""
     groups = np.float64(x).reshape(-1, m, x.shape[-1])
     best = np.abs(groups).argmax(axis=1)[:, None]
     kept, out = np.take_along_axis(groups, best, 1), np.zeros_like(groups)
     scale = np.abs(kept[kept != 0]).mean()
-    sits_out = ((kept < 0) * m + best == step % (2 * m)) & (m in (4, 16, 128))
+    sits_out = (m == 8) & ((kept < 0) * m + best == step % 16)
     np.put_along_axis(out, best, np.sign(kept) * scale * ((np.abs(kept) >= scale / 2) & ~sits_out), 1)
     return out.reshape(x.shape)
 
 
-@pytest.mark.parametrize(("m", "bits"), [(4, 3), (15, 5), (16, 5), (17, 6), (128, 8)])
-def test_sign_only_against_numpy_after_the_wire(m, bits):
+@pytest.mark.parametrize("m", [2, 7, 8])
+def test_half_bytes_against_numpy_after_the_wire(m):
     grads = coarse(m, 2, 3 * m, 40)
     grads[:, :m] *= np.arange(40) % 3 / 8  # Groups that are empty, and groups that are quiet.
-    tx = jg.share(jg.best_of(m, sign_only=True), axis_name=AXIS, method="all_gather")
+    tx = jg.share(jg.best_of(m, half_bytes=True), axis_name=AXIS, method="all_gather")
     team = Team(tx, grads[0], 2, "vmap")
-    for step in range(34):
-        expected = sum(signs_reference(g, m, step) for g in grads) / 2
+    for step in range(18):
+        expected = sum(half_bytes_reference(g, m, step) for g in grads) / 2
         np.testing.assert_allclose(team(grads), [expected] * 2, rtol=1e-4, atol=1e-4)
-    assert jg.payloads(tx, grads[0]).total.payload_bytes == 120 * bits / 8 + 4
+    assert jg.payloads(tx, grads[0]).total.payload_bytes == 120 / 2 + 4
 
 
-def test_sign_only_by_all_to_all_against_numpy(platform):
-    grads, compressor = coarse(3, 4, 32, 24), jg.best_of(16, sum_gain=1.25, sign_only=True)
+def test_half_bytes_for_the_sum_alone_against_numpy(platform):
+    grads, compressor = coarse(3, 4, 32, 24), jg.best_of(16, sum_m=8, sum_gain=1.25, half_bytes=True)
     tx = jg.share(jg.error_feedback(compressor), axis_name=AXIS, method="all_to_all", reduce="sum")
     team, out = Team(tx, grads[0], 4), np.zeros((32, 24))
     for owner in range(4):
         own = np.flatnonzero(np.arange(24) // 3 % 4 == owner)
-        sent = [g[:, own] if i == owner else signs_reference(g[:, own], 16, 0) for i, g in enumerate(grads)]
-        out[:, own] = 1.25 * signs_reference(sum(sent), 16, 0)
+        sent = [g[:, own] if i == owner else reference(g[:, own], 16, 0) for i, g in enumerate(grads)]
+        out[:, own] = 1.25 * half_bytes_reference(sum(sent), 8, 0)
     np.testing.assert_allclose(team(grads), [out] * 4, rtol=1e-4)
     np.testing.assert_allclose(team.state.residual.sum(axis=0) + out, grads.sum(axis=0), atol=1e-3)
 
 
-def test_with_sign_only_no_entry_sits_out_twice_and_a_short_leaf_never_does():
-    x = [np.hstack([np.eye(16), -np.eye(16)]).astype("f"), np.float32([1])]
-    tx = jg.best_of(16, sign_only=True)
-    state, update, total = tx.init(x), jax.jit(tx.update), [0, 0]
-    for _ in range(32):
+def test_with_half_bytes_an_entry_sits_out_once_in_sixteen_steps_and_a_short_leaf_never():
+    x = [np.hstack([np.eye(8), -np.eye(8)]).astype("f"), np.float32([1])]
+    tx = jg.best_of(8, half_bytes=True)
+    state, update, total = tx.init(x)._replace(count=jnp.int32(250)), jax.jit(tx.update), [0, 0]
+    for _ in range(16):
         out, state = update(x, state)
         total = jax.tree.map(np.add, total, out)
-    np.testing.assert_array_equal(total[0], 31 * x[0])
-    assert total[1] == 32
+    np.testing.assert_array_equal(total[0], 15 * x[0])
+    assert total[1] == 16
+
+
+def test_half_bytes_refuses_groups_that_do_not_fit():
+    with pytest.raises(ValueError, match="half_bytes needs m or sum_m to be at most 8, got 64 and 9"):
+        jg.best_of(64, sum_m=9, half_bytes=True)
 
 
 @pytest.mark.parametrize("m", [2, 64, 127, 10**6])

@@ -19,7 +19,7 @@ from jaxgrad._islands.names import rules_by_name
 
 COMPRESSORS = {
     "best_of": jg.best_of(4, pool=10),
-    "best_of_signs": jg.best_of(4, sign_only=True),
+    "best_of_half_bytes": jg.best_of(8, half_bytes=True),
     "top_k": jg.top_k(density=0.2, bits=3),
     "random_k": jg.random_k(density=0.3, seed=7),
     "quantize": jg.quantize(3, block_size=8, stochastic=True),

@@ -29,7 +29,7 @@ def share(compressor=None, **options):
 IN_PLACE = {
     "dense": share(),
     "best_of": share(FEEDBACK(jg.best_of(64))),
-    "best_of, signs": share(FEEDBACK(jg.best_of(16, sign_only=True)), method="all_to_all"),
+    "best_of, half bytes": share(FEEDBACK(jg.best_of(32, sum_m=8, half_bytes=True)), method="all_to_all"),
     "best_of, all_to_all": share(FEEDBACK(jg.best_of(32, sum_m=16)), method="all_to_all"),
     "quantize": share(FEEDBACK(jg.quantize(3, stochastic=True))),
     "quantize to one bit, all_to_all": share(jg.quantize(1, block_size=64), method="all_to_all"),

@@ -57,10 +57,10 @@ recipe = functools.partial(shared_rmsprop, eps=4.0)
 soap_case = functools.partial(Case, named=True, gradient_scale=5e-9, tolerance=5e-4)
 
 
-def soap_in_one_pool(rate, delay=0):
-    """The release's `shared_soap`, as the changelog's upgrade step spells it."""
+def soap_in_one_pool():
+    """The release's `shared_soap(0.5)` by all-to-all, as the changelog's upgrade step spells it."""
     sparse = feedback(jg.best_of(64, sum_m=16, sum_gain=1.25, pool=65536))
-    exchange = jg.share_updates(sparse, rate, axis_name=AXIS, mask=True, delay=delay)
+    exchange = jg.share_updates(sparse, 0.5, axis_name=AXIS, mask=True)
     soap = jg.skip_zero_weight(jg.scale_by_soap())
     return jg.stack_small_leaves(
         optax.chain(jg.correct_drift(AXIS), soap, jg.scale_by_sqrt_workers(AXIS), exchange)
@@ -192,9 +192,9 @@ BEST_OF = {
     "large_gather_best_of": Case(lambda: share(feedback(jg.best_of(64))), 2, large=True, tolerance=1e-2),
 }
 SOAP = {
-    "shared_soap_all_gather": soap_case(lambda: soap_in_one_pool(schedule)),
-    "shared_soap_all_to_all_weighted": soap_case(lambda: soap_in_one_pool(0.5), 6, weighted=True),
-    "shared_soap_delay": soap_case(lambda: soap_in_one_pool(0.5, delay=1), 2, steps=5),
+    "shared_soap_all_gather": soap_case(lambda: shared_soap(schedule)),
+    "shared_soap_all_to_all_weighted": soap_case(soap_in_one_pool, 6, weighted=True),
+    "shared_soap_delay": soap_case(lambda: shared_soap(0.5, delay=1), 2, steps=5),
     "shared_soap_windows": soap_case(lambda: shared_soap(0.05, fewer_bytes=1000), 5, steps=35, flush=True),
 }
 DELAYED = {

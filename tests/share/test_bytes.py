@@ -36,7 +36,7 @@ GATHERED, SUMMED = 3, 2 * 3 / 4  # The payloads that one of four workers sends.
 FORMATS = {
     "dense": (None, SUMMED, 32 * N),
     "best_of": (jg.best_of(50), GATHERED, 8 * N / 50),
-    "best_of_signs": (jg.best_of(8, sign_only=True), GATHERED, 4 * N / 8),
+    "best_of_half_bytes": (jg.best_of(8, half_bytes=True), GATHERED, 4 * N / 8),
     "top_k": (jg.top_k(density=0.01), GATHERED, index_bits(10_000) + 32 * 10_000),
     "top_k_signs": (jg.top_k(density=0.015, bits=1), GATHERED, index_bits(15_000) + 15_000),
     "random_k": (jg.random_k(density=0.01), SUMMED, 32 * 10_000),
