@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.report import markdown
 from benchmarks.study.results import Results
 from benchmarks.study.settings import BY_SIZE, BY_WORKERS, SETTINGS, TASKS, Setting
+from jaxgrad._measure.groups import RING_MULTIPLES
 from jaxgrad._measure.named import DENSE
 
 _SWEPT = ("text", "text16", "source")
@@ -131,9 +132,10 @@ def scale_table(results: Results) -> str:
         muon, ours, gap = gap_to_muon(results, name)
         sizes = setting.title, str(setting.workers), str(setting.workers * setting.batch_size)
         rates = f"{len(muon.grid)}, {len(ours.grid)}"
-        # A ring all-reduce sends `2 (w − 1) / w` copies, and Muon ran on the first setting's workers.
+        # Muon ran on the first setting's workers.
         ran_on = next(iter(BY_WORKERS.values())).workers if name in BY_WORKERS else setting.workers
-        dense = muon.bytes * (1 - 1 / setting.workers) / (1 - 1 / ran_on)
+        copies = RING_MULTIPLES["all-reduce"]
+        dense = muon.bytes * copies(setting.workers) / copies(ran_on)
         losses = spread(muon.loss, 3), spread(ours.loss, 3)
         lines.append([*sizes, f"{dense / ours.bytes:.0f}×", rates, *losses, f"{gap:+.1f}%"])
     head = "Parameters", "Workers", "Examples a step", "Fewer bytes", "Rates tried", "Dense Muon"

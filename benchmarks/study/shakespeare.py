@@ -14,6 +14,7 @@ from benchmarks.report import markdown
 from benchmarks.study import measure, nanogpt, report, sent, training
 from benchmarks.study.results import Results
 from benchmarks.study.settings import Setting
+from jaxgrad._measure.groups import RING_MULTIPLES
 from jaxgrad._measure.named import AXIS
 
 NAME, WORKERS = "shakespeare", 4
@@ -55,7 +56,7 @@ def table(results: Results, setting: Setting) -> str:
     """The finished recipes."""
     rows = report.rows_of(results, NAME, setting)
     size = sum(x.nbytes for x in jax.tree.leaves(nanogpt.init(np.random.default_rng(0))))
-    dense = 2 * (WORKERS - 1) / WORKERS * size  # A ring all-reduce.
+    dense = RING_MULTIPLES["all-reduce"](WORKERS) * size
     lines = [
         [
             _TITLES[name],
